@@ -1,0 +1,75 @@
+"""Splits a filter into (kind, value) tokens. String literals follow Go's escapes."""
+
+import re
+
+from tests.support.model.refusal import Refusal
+
+END = ("end", None)
+
+TOKEN = re.compile(
+    r"""\s*(?:
+        (?P<string>"(?:[^"\\\r\n]|\\.)*"|'(?:[^'\\\r\n]|\\.)*')
+      | (?P<float>\d+\.\d*(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)
+      | (?P<integer>\d+)
+      | (?P<word>\$meta|[A-Za-z_][A-Za-z0-9_]*)
+      | (?P<template>\{\w+\})
+      | (?P<symbol>==|!=|<=|>=|&&|\|\||[-+*%<>!()\[\],])
+      | (?P<stray>\S)
+    )""",
+    re.VERBOSE,
+)
+ESCAPE = re.compile(rb"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|.)")
+LETTER_ESCAPES = dict(zip(b"abfnrtv\\'\"", b"\a\b\f\n\r\t\v\\'\"", strict=True))
+KEYWORDS = {"and", "or", "not", "in", "like", "is", "null", "exists"}
+SYNONYMS = {"&&": "and", "||": "or", "!": "not"}
+BOOLEANS = {"true": True, "false": False}
+
+
+def tokenize(text):
+    return [*(_token(m.lastgroup, m[m.lastgroup]) for m in TOKEN.finditer(text)), END]
+
+
+def unparsable(why):
+    return Refusal(f"cannot parse expression: {why}")
+
+
+def _token(kind, text):
+    match kind:
+        case "string":
+            return "literal", _unquote(text[1:-1])
+        case "integer":
+            return "literal", int(text)
+        case "float":
+            return "literal", float(text)
+        case "template":
+            return "template", text[1:-1]
+        case "symbol":
+            return "symbol", SYNONYMS.get(text, text)
+        case "word" if text.lower() in BOOLEANS:
+            return "literal", BOOLEANS[text.lower()]
+        case "word" if text.lower() in KEYWORDS:
+            return "symbol", text.lower()
+        case "word":
+            return "name", text
+    raise unparsable(f"unexpected {text!r}")
+
+
+def _unquote(body):
+    if "\\" not in body:
+        return body
+    try:
+        # In Go, \x and octal escapes name bytes, so the work is done on the UTF-8 form.
+        return ESCAPE.sub(_unescape, body.encode()).decode()
+    except (KeyError, ValueError):
+        raise unparsable(f"bad escape in {body!r}") from None
+
+
+def _unescape(found):
+    code = found[1]
+    if len(code) == 1:
+        return bytes([LETTER_ESCAPES[code[0]]])
+    if code.startswith(b"x"):
+        return bytes([int(code[1:], 16)])
+    if code.startswith((b"u", b"U")):
+        return chr(int(code[1:], 16)).encode()
+    return bytes([int(code, 8)])

@@ -1,0 +1,173 @@
+"""Insert, Upsert and Delete. Each judges the whole batch before it changes anything."""
+
+import json
+
+from pymilvus.grpc_gen import common_pb2 as common
+from pymilvus.grpc_gen import milvus_pb2 as milvus
+from pymilvus.grpc_gen import schema_pb2 as types
+
+from tests.support.model import rules
+from tests.support.model.collection import DEFAULT_PARTITION, Copy
+from tests.support.model.columns import read_column
+from tests.support.model.fields import DYNAMIC, META
+from tests.support.model.filters import compile_filter
+from tests.support.model.reads import ids_message, select
+from tests.support.model.refusal import Code, Refusal
+
+FieldOp = types.FieldPartialUpdateOp
+FIRST_WITH_PARTIAL_UPDATE = (2, 6, 2)
+
+
+def insert(model, database, request):
+    collection = database.find(request.collection_name)
+    partition = _target_partition(collection, request)
+    namespace = collection.namespace_of(request)
+    rows = _read_rows(collection, request)
+    if collection.auto_id:
+        if collection.key.name not in rows[0]:
+            rows = _with_new_keys(model, collection, rows)
+        elif collection.properties.get("allow_insert_auto_id", "").lower() != "true":
+            raise Refusal("a primary key was given, but auto id is enabled")
+    rows = [_complete(collection, row) for row in rows]
+    return _store(model, collection, rows, partition, namespace, replaced=[])
+
+
+def upsert(model, database, request):
+    collection = database.find(request.collection_name)
+    partition = _target_partition(collection, request)
+    namespace = collection.namespace_of(request)
+    rows = _read_rows(collection, request)
+    if collection.key.name not in rows[0]:
+        raise Refusal(f"an upsert needs the primary key {collection.key.name}")
+    keys = [row[collection.key.name] for row in rows]
+    if len(set(keys)) < len(keys):
+        raise Refusal("duplicate primary keys are not allowed in the same batch")
+    ops = {op.field_name: op.op for op in request.field_ops if op.op != FieldOp.REPLACE}
+    # An older server has never heard of the flag, so it takes the rows as whole ones.
+    if (request.partial_update or ops) and model.at_least(FIRST_WITH_PARTIAL_UPDATE):
+        collection.require_loaded([partition])
+        stored = {
+            copy.key: copy.row
+            for copy in collection.visible(keys)
+            if partition in (None, copy.partition) and copy.namespace == namespace
+        }
+        rows = [
+            _merge(collection, stored.get(key, {}), row, ops)
+            for key, row in zip(keys, rows, strict=True)
+        ]
+    rows = [_complete(collection, row) for row in rows]
+    if collection.auto_id:
+        rows = _with_new_keys(model, collection, rows)
+    result = _store(model, collection, rows, partition, namespace, replaced=keys)
+    result.upsert_cnt = result.delete_cnt = len(rows)
+    return result
+
+
+def delete(model, database, request):
+    collection = database.find(request.collection_name)
+    if not request.expr.strip():
+        raise Refusal("a delete needs an expression")
+    if request.HasField("namespace"):
+        collection.namespace_of(request)
+    partitions = [request.partition_name] if request.partition_name else []
+    partition = collection.named_partition(request.partition_name) if partitions else None
+    term = compile_filter(request.expr, collection, request.expr_template_values)
+    keys = term.keys
+    if keys is None:
+        lags = model.stale_reads and request.consistency_level != common.Strong
+        found = select(collection, request, term, partitions, as_of=0 if lags else None)
+        keys = [copy.key for copy in found]
+    timestamp = model.timestamp()
+    for key in keys:
+        collection.remove(key, partition, timestamp if model.stale_reads else 0)
+    return milvus.MutationResult(delete_cnt=len(keys), timestamp=timestamp)
+
+
+def keys_named(collection, request):
+    """The primary keys that a write spells out, whether or not the rest of it is sound."""
+    if isinstance(request, milvus.DeleteRequest):
+        return compile_filter(request.expr, collection, request.expr_template_values).keys or []
+    for column in request.fields_data:
+        if column.field_name == collection.key.name:
+            return [*column.scalars.long_data.data, *column.scalars.string_data.data]
+    return []
+
+
+def _target_partition(collection, request):
+    """None when each row's partition key decides."""
+    if collection.partition_key and not request.partition_name:
+        return None
+    return collection.named_partition(request.partition_name or DEFAULT_PARTITION)
+
+
+def _read_rows(collection, request):
+    if request.schema_timestamp not in (0, collection.updated):
+        raise Refusal("collection schema mismatch", Code.SCHEMA_MISMATCH)
+    if not request.num_rows or not request.fields_data:
+        raise Refusal("a write needs at least one row")
+    columns = {}
+    for column in request.fields_data:
+        name = META if column.is_dynamic else column.field_name
+        field = collection.fields.get(name)
+        if field is None:
+            raise Refusal(f"field {name} does not exist in the collection schema")
+        if field.computed:
+            raise Refusal(f"field {name} is a function output and cannot be given")
+        if name in columns:
+            raise Refusal(f"field {name} was given twice")
+        columns[name] = read_column(field, column, request.num_rows)
+    for dynamic in columns.get(META, ()):
+        if clash := dynamic.keys() & collection.fields.keys():
+            raise Refusal(f"dynamic keys {sorted(clash)} are names of fields", Code.UNTYPED)
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _merge(collection, stored, given, ops):
+    row = stored | given
+    if META in stored and META in given:
+        row[META] = stored[META] | given[META]
+        merged = json.dumps(row[META], ensure_ascii=False, separators=(",", ":"))
+        rules.parse_json(DYNAMIC, merged.encode())
+    for name, op in ops.items():
+        if name not in given or collection.fields[name].type != types.Array:
+            raise Refusal(f"an array operation needs values for an array field, not {name}")
+        items, operand = stored.get(name) or [], given[name] or []
+        if op == FieldOp.ARRAY_APPEND:
+            row[name] = rules.within_capacity(collection.fields[name], items + operand)
+        elif op == FieldOp.ARRAY_REMOVE:
+            row[name] = [item for item in items if item not in operand]
+        else:
+            raise Refusal(f"unsupported field operation {op}")
+    return row
+
+
+def _complete(collection, row):
+    for name, field in collection.fields.items():
+        if name in row or field.computed:
+            continue
+        if not (field.optional or name == META):
+            raise Refusal(f"field {name} is required and has no data")
+        row[name] = {} if name == META else field.default
+    return row
+
+
+def _with_new_keys(model, collection, rows):
+    as_key = str if collection.key.type == types.VarChar else int
+    return [row | {collection.key.name: as_key(model.new_id())} for row in rows]
+
+
+def _store(model, collection, rows, partition, namespace, replaced):
+    timestamp = model.timestamp()
+    written = timestamp if model.stale_reads else 0
+    for key in replaced:
+        collection.remove(key, partition, written)
+    keys = [row[collection.key.name] for row in rows]
+    for key, row in zip(keys, rows, strict=True):
+        home = partition or collection.partition_of(row)
+        collection.add(Copy(key, row, home, namespace, written))
+    return milvus.MutationResult(
+        IDs=ids_message(collection, keys),
+        succ_index=range(len(rows)),
+        insert_cnt=len(rows),
+        timestamp=timestamp,
+    )

@@ -1,0 +1,91 @@
+"""What a test can do with any Milvus, be it the stand-in, Lite or a real one.
+
+server.uri, server.kind                  # "standin", "lite" or "real"
+server.create(name, schema=None, partitions=())    # indexed and loaded; `memories` by default
+server.rows(name)                        # every row, by a Strong query, in key order
+server.client(**options)                 # a new MilvusClient, closed at teardown
+server.raw(**options)                    # a new `Raw`, closed at teardown
+"""
+
+from contextlib import ExitStack
+from functools import cached_property
+
+from pymilvus import DataType, MilvusClient
+
+from tests.support import samples
+from tests.support.raw import Raw
+
+INDEXES = {
+    DataType.FLOAT_VECTOR: ("FLAT", "L2"),
+    DataType.FLOAT16_VECTOR: ("FLAT", "L2"),
+    DataType.BFLOAT16_VECTOR: ("FLAT", "L2"),
+    DataType.INT8_VECTOR: ("HNSW", "L2"),
+    DataType.BINARY_VECTOR: ("BIN_FLAT", "HAMMING"),
+    DataType.SPARSE_FLOAT_VECTOR: ("SPARSE_INVERTED_INDEX", "IP"),
+}
+
+# Without these, a client inherits the reconnect back-off of any earlier one in the process.
+PROMPT_RECONNECT = {"grpc.use_local_subchannel_pool": 1, "grpc.max_reconnect_backoff_ms": 200}
+
+
+def connect(uri, **options):
+    """A MilvusClient with a connection of its own. The caller closes it."""
+    return MilvusClient(uri, **{"dedicated": True, "grpc_options": PROMPT_RECONNECT} | options)
+
+
+class Server:
+    kind = "real"
+
+    def __init__(self, uri, token=None):
+        self.uri = uri
+        self.token = token
+        self._cleanup = ExitStack()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self._cleanup.close()
+
+    def client(self, **options):
+        client = connect(self.uri, **{"token": self.token or ""} | options)
+        self._cleanup.callback(client.close)
+        return client
+
+    def raw(self, **options):
+        return self._cleanup.enter_context(Raw(self.uri, **{"token": self.token} | options))
+
+    @cached_property
+    def admin(self):
+        """The client behind `create` and `rows`. Tests may borrow it."""
+        return self.client()
+
+    def create(self, name, schema=None, *, partitions=(), **options):
+        schema = schema or samples.memories_schema()
+        indexes = self.admin.prepare_index_params()
+        for field in schema.fields:
+            if field.dtype in INDEXES:
+                index_type, metric = INDEXES[field.dtype]
+                metric = "BM25" if field.is_function_output else metric
+                indexes.add_index(field.name, index_type=index_type, metric_type=metric)
+        for struct in schema.struct_fields:
+            for member in struct.fields:
+                if member.dtype in INDEXES:
+                    path = f"{struct.name}[{member.name}]"
+                    indexes.add_index(path, index_type="HNSW", metric_type="MAX_SIM_COSINE")
+        self.admin.create_collection(name, schema=schema, **options)
+        # Waiting for an index costs half a second of sleep, and an empty one has nothing to build.
+        self.admin.create_index(name, indexes, sync=False)
+        for partition in partitions:
+            self.admin.create_partition(name, partition)
+        self.admin.load_collection(name)
+        return name
+
+    def rows(self, name, **options):
+        fields = self.admin.describe_collection(name)["fields"]
+        key = next(field["name"] for field in fields if field.get("is_primary"))
+        options = {"limit": 16_384, "output_fields": ["*"], "consistency_level": "Strong"} | options
+        return sorted(map(dict, self.admin.query(name, **options)), key=lambda row: row[key])
