@@ -1,0 +1,283 @@
+"""A journal on disk: its directory, its live segment, and when that rolls.
+
+    DIRECTORY/segments/   the segments; each begins with a checkpoint
+    DIRECTORY/checkpoint  a copy of the latest checkpoint, which also proves which segment is newest
+    DIRECTORY/reserve     disk space that is given up when the disk fills
+    DIRECTORY/lock
+"""
+
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import lmdb
+
+from roll_journal import commit as codec
+from roll_journal import files
+from roll_journal.commit import Commit, Entry, Gap, Kind, Record
+from roll_journal.cycle import RollCycle, segment_name
+from roll_journal.errors import CommitFailed, Damaged, NoSpace
+from roll_journal.segment import Segment
+from roll_journal.shelf import Shelf
+from roll_journal.writer import LiveSegment
+
+SEGMENT_BYTES = 1 << 30
+SEGMENT_RECORDS = 100_000  # bounds a replay when records are small
+RESERVE_BYTES = 32 << 20
+
+
+def beyond(segment_first: int) -> int:
+    """A sequence number past any that a segment of unknown length can have given out."""
+    return segment_first + 10 * SEGMENT_RECORDS
+
+
+class Journal:
+    """An append-only log of opaque records, for one process at a time.
+
+    Call `replay` and read it to its end, then `append`, with a `roll` first whenever one is `due`.
+    `append` may run on another thread while this one reads; nothing else may overlap.
+    """
+
+    durable = True
+
+    def __init__(
+        self,
+        directory: Path,
+        cycle: RollCycle = RollCycle.HALF_HOURLY,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        files.make_directory(directory / "segments")
+        self._lock = files.lock(directory)
+        self.directory, self.cycle, self.clock = directory, cycle, clock
+        self.shelf = Shelf(directory / "segments")
+        self.identity = uuid.uuid4().hex
+        self.end = 1  # the sequence number that the next record gets
+        self._live: LiveSegment | None = None
+        self._period = 0  # the live segment's, counted from the epoch
+        self._last_time = 0.0
+
+    # Reading
+
+    def replay(self, *, full: bool = False) -> tuple[bytes | None, Iterator[Commit]]:
+        """The latest sound checkpoint, or with `full` the earliest, and the commits after it."""
+        copy = self._checkpoint_copy()
+        for commit, body in self._checkpoints(copy, full):
+            self.identity = commit.heads[0]
+            return body, self._commits_from(commit.end, copy[0] if copy else None)
+        return None, self._commits_from(1, None)
+
+    def _checkpoint_copy(self) -> tuple[Commit, bytes] | None:
+        with suppress(FileNotFoundError, Damaged):
+            value = (self.directory / "checkpoint").read_bytes()
+            commit = codec.decode(value)
+            body = codec.record(value, commit, codec.offsets(value, commit), 0).body
+            if body is not None:
+                return commit, body
+        return None
+
+    def _checkpoints(
+        self, copy: tuple[Commit, bytes] | None, full: bool
+    ) -> Iterator[tuple[Commit, bytes]]:
+        for segment in self._unbroken_tail() if full else reversed(self.shelf.segments):
+            if copy and not full and copy[0].end > segment.first:
+                break
+            commit = next(self.shelf.use(segment).commits())
+            if commit.kind == Kind.CHECKPOINT:
+                body = segment.read(segment.first).body
+                if body is not None:
+                    yield commit, body
+        if copy:
+            yield copy
+
+    def _unbroken_tail(self) -> list[Segment]:
+        """The newest segments, as far back as none is missing or has lost records."""
+        tail: list[Segment] = []
+        for segment in reversed(self.shelf.segments):
+            commits = self.shelf.use(segment).commits()
+            if any(commit.kind == Kind.LOST for commit in commits):
+                break
+            if tail and segment.last().end != tail[-1].first:
+                break
+            tail.append(segment)
+        return tail[::-1]
+
+    def _commits_from(self, start: int, copy: Commit | None) -> Iterator[Commit]:
+        self.end = start
+        for commit in self.shelf.commits(start):
+            self.end, self._last_time = commit.end, commit.time
+            yield commit
+        newest = self.shelf.segments[-1].first if self.shelf.segments else 0
+        if copy and copy.kind == Kind.CHECKPOINT and newest < copy.first:
+            lost = Commit(copy.first, beyond(copy.first), 0, Kind.LOST)  # the live segment is gone
+            self.end = lost.end
+            yield lost
+
+    def read(self, seq: int) -> Record:
+        return self.shelf.read(seq)
+
+    def records(self, start: int) -> Iterator[Record | Gap]:
+        return self.shelf.records(start)
+
+    def missing(self, seqs: Sequence[int]) -> list[Gap]:
+        return self.shelf.missing(seqs, self.end)
+
+    def forget(self, seqs: Iterable[int]) -> None:
+        """These records are no longer needed. On disk they stay until an operator prunes."""
+
+    # Writing
+
+    def resume(self) -> None:
+        """Go on in the newest segment, if a crash left it unsealed."""
+        newest = self.shelf.segments[-1] if self.shelf.segments else None
+        if newest and not newest.seal() and self.shelf.use(newest).last().end == self.end:
+            newest.close()
+            self._live = LiveSegment(newest.path)
+            self.shelf.put(self._live)
+            now = self.clock()
+            current = newest.period == self.cycle.period(now)
+            self._period = int(now // self.cycle.seconds) if current else -1
+        for draft in self.shelf.directories[0].glob(".*.draft"):
+            draft.unlink()
+        self._keep_reserve()
+
+    def due(self) -> bool:
+        live = self._live
+        return (
+            live is None
+            or self.clock() // self.cycle.seconds != self._period
+            or live.used_bytes >= SEGMENT_BYTES
+            or self.end - live.first >= SEGMENT_RECORDS
+        )
+
+    def roll(self, checkpoint: bytes) -> None:
+        """Start a new segment. `checkpoint` is the state after every record so far."""
+        now = self.clock()
+        path = self.shelf.directories[0] / segment_name(self.cycle.period(now), self.end)
+        entry = (self.identity, checkpoint)
+        value = codec.encode(self.end, self.end + 1, now, Kind.CHECKPOINT, [entry])
+        try:
+            self._using_reserve(lambda: self._start_segment(path, value))
+        except (OSError, lmdb.Error) as error:
+            raise NoSpace(f"cannot start segment {path}: {error}") from None
+        self._period, self._last_time = int(now // self.cycle.seconds), now
+        self._keep_reserve()
+
+    def _start_segment(self, path: Path, value: bytes) -> None:
+        # All that needs space comes before the seal, so a full disk leaves the old segment usable.
+        files.make_directory(path.parent)
+        segment = LiveSegment(path, draft=True)
+        try:
+            segment.append(self.end, value)
+            with files.replacing(self.directory / "checkpoint") as copy:
+                copy.write(value)
+                copy.flush()
+                self._seal()
+                segment.publish()
+        except BaseException:
+            segment.abandon()
+            path.unlink(missing_ok=True)  # nothing but its checkpoint is in it
+            raise
+        self._live = segment
+        self.shelf.put(segment)
+        self.end += 1
+
+    @property
+    def writable(self) -> bool:
+        """Whether `append` can go on without the roll that is due."""
+        return self._live is not None and self.end < beyond(self._live.first) - SEGMENT_RECORDS
+
+    def append(self, entries: Sequence[Entry]) -> Commit:
+        """Write and sync `entries`, all or none."""
+        live, first, now = self._live, self.end, self.clock()
+        if live is None:
+            raise NoSpace(f"{self.directory} has no live segment; roll first")
+        end = first + len(entries)
+        value = codec.encode(first, end, now, Kind.RECORDS, entries)
+        self._using_reserve(lambda: live.append(first, value))
+        if live.unlinked:
+            raise CommitFailed(f"{live.path} was removed while it was the live segment")
+        self.end, self._last_time = end, now
+        return Commit(first, end, now, Kind.RECORDS, [head for head, _ in entries])
+
+    def reread(self) -> list[Commit]:
+        """After `CommitFailed`: reopen, and return the commit if it reached the disk after all."""
+        if self._live is None:
+            return []
+        try:
+            if self._live.unlinked:
+                self._live.restore()
+            else:
+                self._live.reopen()
+                files.sync(self._live.path)
+            return list(self._commits_from(self.end, None))
+        except (OSError, lmdb.Error) as error:
+            raise CommitFailed(f"cannot reopen {self._live.path}: {error}") from None
+
+    def rescan(self) -> bool:
+        """Notice removed segments. Returns whether the live one was, and has been put back."""
+        live = self._live
+        removed = live is not None and live.unlinked
+        if live and removed:
+            live.restore()
+        self.shelf.rescan()
+        if live:
+            self.shelf.put(live)
+        return removed
+
+    def _seal(self) -> None:
+        if (live := self._live) is None:
+            return
+        if live.unlinked:
+            live.restore()
+        self._live = None
+        try:
+            live.write_seal(self.end, self._last_time)
+        finally:
+            live.abandon()
+            sealed = Segment(live.path)
+            sealed.trusted = True
+            self.shelf.put(sealed)
+
+    def close(self, checkpoint: bytes | None = None) -> None:
+        """With a checkpoint, seal the live segment, so that the next start replays nothing."""
+        try:
+            if checkpoint is not None and self._live:
+                self._seal()
+                entry = (self.identity, checkpoint)
+                with files.replacing(self.directory / "checkpoint") as copy:
+                    copy.write(codec.encode(self.end, self.end, self.clock(), Kind.SEAL, [entry]))
+        except OSError:
+            pass  # every record is already synced; the next start replays them instead
+        finally:
+            if self._live:
+                self._live.abandon()
+            self.shelf.close()
+            self._lock.close()
+
+    # Disk space
+
+    def free_bytes(self) -> int:
+        space = os.fstatvfs(self._lock.fileno())
+        return space.f_bavail * space.f_frsize
+
+    def _keep_reserve(self) -> None:
+        disk = shutil.disk_usage(self.directory)
+        size = min(RESERVE_BYTES, disk.total // 16)
+        if disk.free > 3 * size:
+            with suppress(OSError), files.open_private(self.directory / "reserve") as reserve:
+                os.posix_fallocate(reserve.fileno(), 0, size)
+
+    def _using_reserve(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except (NoSpace, OSError, lmdb.Error):
+            reserve = self.directory / "reserve"
+            if not reserve.exists():
+                raise
+            reserve.unlink()
+            files.sync(self.directory)  # some file systems free the blocks only then
+            write()

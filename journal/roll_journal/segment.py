@@ -1,0 +1,176 @@
+"""One segment: an LMDB file that maps each commit's first sequence number to the commit.
+
+A sealed segment ends in a seal, outside LMDB's pages, which states where its records end.
+
+LMDB's own locks are off. The directory lock admits one writer, other processes read only sealed
+segments, and in the writer's process no read transaction lasts longer than one append.
+"""
+
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+import lmdb
+from lmdb.verify import VerifyError, verify
+
+from roll_journal import commit as codec
+from roll_journal.commit import Commit, Kind, Record
+from roll_journal.cycle import parse_name
+from roll_journal.errors import Damaged
+
+SEAL_BYTES = 4096
+MAP_BYTES = 8 << 30  # address space only; far above a segment's size, so it is never resized
+_COMMITS_PER_TRANSACTION = 256
+
+# In each of LMDB's two meta pages: the page size, and further on the transaction id.
+_META = struct.Struct("=40xI100xQ")
+
+
+def key(seq: int) -> bytes:
+    return seq.to_bytes(8, "big")
+
+
+def open_environment(path: Path, *, readonly: bool, sync: bool = True) -> lmdb.Environment:
+    return lmdb.open(
+        str(path),
+        subdir=False,
+        lock=False,
+        readonly=readonly,
+        map_size=MAP_BYTES,
+        sync=sync,
+        metasync=sync,
+        writemap=False,  # with it, a full disk is a SIGBUS
+        lib_version=0,  # the file format differs between LMDB 0.9 and 1.0
+    )
+
+
+class Segment:
+    """Reads one segment, which it opens on first use and again after `close`."""
+
+    def __init__(self, path: Path) -> None:
+        parsed = parse_name(path)
+        if parsed is None:
+            raise ValueError(f"{path} is not named like a segment")
+        self.path = path
+        self.period, self.first = parsed
+        self.trusted = False  # its structure is known to be safe for the engine to follow
+        self._environment: lmdb.Environment | None = None
+        self._last_read: tuple[Commit, list[int]] = Commit(0, 0, 0, Kind.LOST), []
+
+    def seal(self) -> Commit | None:
+        """The seal, whose `end` and `time` are those of the last commit, if there is one."""
+        try:
+            with self.path.open("rb") as file:
+                file.seek(-SEAL_BYTES, os.SEEK_END)
+                found = codec.decode(file.read())
+        except (OSError, Damaged):
+            return None
+        return found if found.kind == Kind.SEAL and found.first == self.first else None
+
+    def last(self) -> Commit:
+        """The seal, or else the last commit."""
+        if seal := self.seal():
+            return seal
+        with self._begin() as transaction:
+            cursor = transaction.cursor()
+            cursor.last()
+            return self._decode(cursor.value(), int.from_bytes(cursor.key(), "big"))
+
+    def commits(self, start: int = 0) -> Iterator[Commit]:
+        """Every commit from the one that holds `start`. Raises unless they are contiguous."""
+        seal = self.seal()
+        seq = max(start, self.first)
+        while (not seal or seq < seal.end) and (found := self._some_commits(seq)):
+            yield from found
+            seq = found[-1].end
+        if seal and seq < seal.end:
+            raise self._damage(f"records {seq}-{seal.end - 1} are missing")
+
+    def _some_commits(self, seq: int) -> list[Commit]:
+        found: list[Commit] = []
+        with self._begin() as transaction:
+            cursor = transaction.cursor()
+            if not _seek(cursor, seq):
+                raise self._damage(f"record {seq} is missing")
+            for value in cursor.iternext(keys=False):
+                try:
+                    commit = self._decode(value, seq)
+                    if commit.first > seq or (found and commit.first < seq):
+                        raise self._damage(f"record {seq} is missing")
+                except Damaged:
+                    if found:
+                        break  # the sound commits go first; the next call raises
+                    raise
+                if commit.end > seq:
+                    found.append(commit)
+                    seq = commit.end
+                    if len(found) == _COMMITS_PER_TRANSACTION:
+                        break
+        return found
+
+    def read(self, seq: int) -> Record:
+        commit, starts = self._last_read
+        with self._begin() as transaction:
+            if commit.first <= seq < commit.end:
+                value = transaction.get(key(commit.first))
+            else:
+                cursor = transaction.cursor()
+                value = cursor.value() if _seek(cursor, seq) else None
+                if value is not None:
+                    commit = self._decode(value, seq)
+                    starts = codec.offsets(value, commit)
+                    self._last_read = commit, starts
+            if value is None or not 0 <= seq - commit.first < len(commit.heads):
+                raise Damaged(f"record {seq} is not in the journal: it was removed or lost")
+            return codec.record(value, commit, starts, seq - commit.first)
+
+    def close(self) -> None:
+        if self._environment is not None:
+            self._environment.close()
+            self._environment = None
+
+    def check_structure(self) -> None:
+        """LMDB has no page checksums and follows a bad pointer to a crash, so look first."""
+        try:
+            problems = verify(str(self.path))
+            with self.path.open("rb") as file:
+                page_size, even = _META.unpack(file.read(_META.size))
+                file.seek(page_size)
+                _, odd = _META.unpack(file.read(_META.size))
+        except FileNotFoundError:
+            raise self._damage("the file was removed") from None
+        except (VerifyError, struct.error) as error:
+            raise self._damage(str(error)) from None
+        if problems:
+            raise self._damage(problems[0])
+        with open_environment(self.path, readonly=True) as environment:
+            commits = environment.stat()["entries"]
+        # A wrong transaction id makes LMDB fall back, in silence, to the commit before the last.
+        if commits == 0 or {even, odd} != {commits, commits - 1}:
+            raise self._damage("its meta pages disagree with its contents")
+        self.trusted = True
+
+    def _begin(self) -> lmdb.Transaction:
+        try:
+            if self._environment is None:
+                if not self.trusted:
+                    self.check_structure()
+                self._environment = open_environment(self.path, readonly=True)
+            return self._environment.begin(buffers=True)
+        except lmdb.Error as error:
+            raise self._damage(str(error)) from None
+
+    def _decode(self, value: bytes | memoryview, seq: int) -> Commit:
+        try:
+            return codec.decode(value)
+        except Damaged as error:
+            raise self._damage(f"at record {seq}, {error}") from None
+
+    def _damage(self, what: str) -> Damaged:
+        return Damaged(f"segment {self.path} is damaged: {what}")
+
+
+def _seek(cursor: lmdb.Cursor, seq: int) -> bool:
+    """Move to the last commit that starts at or before `seq`."""
+    return cursor.prev() if cursor.set_range(key(seq + 1)) else cursor.last()
