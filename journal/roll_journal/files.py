@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -66,20 +66,19 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def lock(directory: Path) -> BinaryIO:
+def lock(directory: Path, *, sign: bool) -> BinaryIO:
     """Take the journal's lock, which lasts until the returned file is closed."""
     file = open_private(directory / "lock")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         with file:
-            holder = file.read().strip(b"\0").decode() or "unknown"
+            writer = file.read().strip().decode(errors="replace") or "unknown"
         raise Locked(
-            f"{directory} is in use by process {holder}; stop it or choose another directory"
+            f"{directory} is already in use (its last writer was process {writer}); "
+            "stop that process or choose another directory"
         ) from None
-    # The holder's name is only a courtesy, so a full disk must not fail the lock.
-    try:
-        os.pwrite(file.fileno(), str(os.getpid()).encode().ljust(16, b"\0"), 0)
-    except OSError:
-        file.truncate(0)
+    if sign:
+        with suppress(OSError):  # only a courtesy, so a full disk must not fail the lock
+            os.pwrite(file.fileno(), str(os.getpid()).encode().ljust(16), 0)
     return file

@@ -1,9 +1,9 @@
 """A journal on disk: its directory, its live segment, and when that rolls.
 
-    DIRECTORY/segments/   the segments; each begins with a checkpoint
-    DIRECTORY/checkpoint  a copy of the latest checkpoint, which also proves which segment is newest
-    DIRECTORY/reserve     disk space that is given up when the disk fills
-    DIRECTORY/lock
+DIRECTORY/segments/   the segments; each begins with a checkpoint
+DIRECTORY/checkpoint  a copy of the latest checkpoint, which also proves which segment is newest
+DIRECTORY/reserve     disk space that is given up when the disk fills
+DIRECTORY/lock
 """
 
 import os
@@ -35,6 +35,22 @@ def beyond(segment_first: int) -> int:
     return segment_first + 10 * SEGMENT_RECORDS
 
 
+def _checkpoint_copy(directory: Path) -> tuple[Commit, bytes] | None:
+    with suppress(FileNotFoundError, Damaged):
+        value = (directory / "checkpoint").read_bytes()
+        commit = codec.decode(value)
+        body = codec.record(value, commit, codec.offsets(value, commit), 0).body
+        if body is not None:
+            return commit, body
+    return None
+
+
+def identity_of(directory: Path) -> str | None:
+    """What tells this journal's segments from another's: the head of each of its checkpoints."""
+    copy = _checkpoint_copy(directory)
+    return copy and copy[0].heads[0]
+
+
 class Journal:
     """An append-only log of opaque records, for one process at a time.
 
@@ -49,9 +65,12 @@ class Journal:
         directory: Path,
         cycle: RollCycle = RollCycle.HALF_HOURLY,
         clock: Callable[[], float] = time.time,
+        *,
+        readonly: bool = False,
     ) -> None:
-        files.make_directory(directory / "segments")
-        self._lock = files.lock(directory)
+        if not readonly:
+            files.make_directory(directory / "segments")
+        self._lock = files.lock(directory, sign=not readonly)
         self.directory, self.cycle, self.clock = directory, cycle, clock
         self.shelf = Shelf(directory / "segments")
         self.identity = uuid.uuid4().hex
@@ -64,20 +83,11 @@ class Journal:
 
     def replay(self, *, full: bool = False) -> tuple[bytes | None, Iterator[Commit]]:
         """The latest sound checkpoint, or with `full` the earliest, and the commits after it."""
-        copy = self._checkpoint_copy()
+        copy = _checkpoint_copy(self.directory)
         for commit, body in self._checkpoints(copy, full):
             self.identity = commit.heads[0]
             return body, self._commits_from(commit.end, copy[0] if copy else None)
         return None, self._commits_from(1, None)
-
-    def _checkpoint_copy(self) -> tuple[Commit, bytes] | None:
-        with suppress(FileNotFoundError, Damaged):
-            value = (self.directory / "checkpoint").read_bytes()
-            commit = codec.decode(value)
-            body = codec.record(value, commit, codec.offsets(value, commit), 0).body
-            if body is not None:
-                return commit, body
-        return None
 
     def _checkpoints(
         self, copy: tuple[Commit, bytes] | None, full: bool
@@ -116,8 +126,9 @@ class Journal:
             self.end = lost.end
             yield lost
 
-    def read(self, seq: int) -> Record:
-        return self.shelf.read(seq)
+    def read(self, seq: int, body: bool = True) -> Record:
+        """Raises `Damaged` if it is gone. Without `body`, that may come back empty."""
+        return self.shelf.read(seq, body)
 
     def records(self, start: int) -> Iterator[Record | Gap]:
         return self.shelf.records(start)
@@ -184,6 +195,10 @@ class Journal:
         self._live = segment
         self.shelf.put(segment)
         self.end += 1
+
+    @property
+    def live(self) -> LiveSegment | None:
+        return self._live
 
     @property
     def writable(self) -> bool:

@@ -20,7 +20,7 @@ class Log(Protocol):
     @property
     def writable(self) -> bool: ...
     def replay(self, *, full: bool = False) -> tuple[bytes | None, Iterator[Commit]]: ...
-    def read(self, seq: int) -> Record: ...
+    def read(self, seq: int, body: bool = True) -> Record: ...
     def records(self, start: int) -> Iterator[Record | Gap]: ...
     def missing(self, seqs: Sequence[int]) -> list[Gap]: ...
     def forget(self, seqs: Iterable[int]) -> None: ...
@@ -55,15 +55,19 @@ class MemoryJournal:
         self.end += len(entries)
         return Commit(first, self.end, now, Kind.RECORDS, [head for head, _ in entries])
 
-    def read(self, seq: int) -> Record:
+    def read(self, seq: int, body: bool = True) -> Record:
         if seq not in self._records:
             raise Damaged(f"record {seq} is no longer in memory")
         return self._records[seq]
 
     def records(self, start: int) -> Iterator[Record | Gap]:
-        if self._last_forgotten >= start:
-            yield Gap(start, self._last_forgotten)
-        yield from [record for record in self._records.values() if record.seq >= start]
+        """All that is forgotten comes as one gap, at the place of its newest record."""
+        held = [record for record in self._records.values() if record.seq >= start]
+        forgotten = self._last_forgotten
+        yield from (record for record in held if record.seq < forgotten)
+        if forgotten >= start:
+            yield Gap(start, forgotten)
+        yield from (record for record in held if record.seq > forgotten)
 
     def forget(self, seqs: Iterable[int]) -> None:
         for seq in seqs:

@@ -109,7 +109,7 @@ class Segment:
                         break
         return found
 
-    def read(self, seq: int) -> Record:
+    def read(self, seq: int, body: bool = True) -> Record:
         commit, starts = self._last_read
         with self._begin() as transaction:
             if commit.first <= seq < commit.end:
@@ -123,6 +123,8 @@ class Segment:
                     self._last_read = commit, starts
             if value is None or not 0 <= seq - commit.first < len(commit.heads):
                 raise Damaged(f"record {seq} is not in the journal: it was removed or lost")
+            if not body:
+                return Record(seq, commit.time, commit.heads[seq - commit.first], b"")
             return codec.record(value, commit, starts, seq - commit.first)
 
     def close(self) -> None:
@@ -133,7 +135,7 @@ class Segment:
     def check_structure(self) -> None:
         """LMDB has no page checksums and follows a bad pointer to a crash, so look first."""
         try:
-            problems = verify(str(self.path))
+            problems = verify(str(self.path))  # type: ignore[no-untyped-call]
             with self.path.open("rb") as file:
                 page_size, even = _META.unpack(file.read(_META.size))
                 file.seek(page_size)

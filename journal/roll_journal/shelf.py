@@ -1,7 +1,7 @@
 """Reading across segments, in order, with only a few of them open at a time."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from roll_journal.commit import Commit, Gap, Kind, Record
@@ -56,11 +56,11 @@ class Shelf:
             oldest.close()
         return segment
 
-    def read(self, seq: int) -> Record:
+    def read(self, seq: int, body: bool = True) -> Record:
         segment = self.find(seq)
         if segment is None:
             raise Damaged(f"record {seq} is not in the journal: it was removed or lost")
-        return self.use(segment).read(seq)
+        return self.use(segment).read(seq, body)
 
     def commits(self, start: int, stop: int | None = None) -> Iterator[Commit]:
         """Commits from `start`, in segments that begin before `stop`. Gaps come as `LOST`."""
@@ -77,10 +77,12 @@ class Shelf:
 
     def records(self, start: int, stop: int | None = None) -> Iterator[Record | Gap]:
         for commit in self.commits(start, stop):
-            if commit.kind == Kind.LOST:
-                yield commit.gap
-            elif commit.kind == Kind.RECORDS:
-                yield from map(self.read, range(max(start, commit.first), commit.end))
+            yield from self.records_of(commit, start)
+
+    def records_of(self, commit: Commit, start: int) -> Iterable[Record | Gap]:
+        if commit.kind == Kind.RECORDS:
+            return map(self.read, range(max(start, commit.first), commit.end))
+        return [commit.gap] if commit.kind == Kind.LOST else []
 
     def missing(self, seqs: Sequence[int], end: int) -> list[Gap]:
         """The gaps that hold any of the ascending `seqs`, from reading every index around them."""

@@ -1,0 +1,150 @@
+"""A write: as a caller asks for it, and as the journal keeps it."""
+
+import re
+import struct
+from array import array
+from collections.abc import Sized
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+import msgpack
+
+from milvus_queue.core import limits
+from milvus_queue.core.errors import InvalidWrite
+
+Row: TypeAlias = dict[str, Any]
+Key: TypeAlias = int | str
+
+DEFAULT_DATABASE = "default"
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$-]{0,254}")
+
+
+class Op(IntEnum):
+    UPSERT = 0
+    INSERT = 1
+    UPDATE = 2  # does nothing on an unknown key
+    PARTIAL_UPSERT = 3  # inserts on an unknown key, if the row is complete
+    DELETE = 4
+    FILTER_DELETE = 5
+
+    @property
+    def word(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+WHOLE_ROW_OPS = frozenset({Op.UPSERT, Op.INSERT})
+DELETE_OPS = frozenset({Op.DELETE, Op.FILTER_DELETE})
+
+
+def lane_of(database: str, collection: str) -> str:
+    """A collection's lane is its name, behind its database's unless that is the default."""
+    for what, name in (("database", database or DEFAULT_DATABASE), ("collection", collection)):
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise InvalidWrite.at(
+                f"{name!r:.80} is not a {what} name; use up to 255 letters, digits and "
+                "underscores, and no digit first"
+            )
+    return collection if database in ("", DEFAULT_DATABASE) else f"{database}/{collection}"
+
+
+def split_lane(lane: str) -> tuple[str, str]:
+    database, _, collection = lane.rpartition("/")
+    return database or DEFAULT_DATABASE, collection
+
+
+class Request(NamedTuple):
+    """A write at the door, less its items: rows, keys, or one filter."""
+
+    database: str
+    collection: str
+    op: Op
+    partition: str = ""
+    namespace: str | None = None
+    field_ops: dict[str, str] | None = None
+    filter_params: dict[str, Any] | None = None
+    # The fields that the caller packed as float32, which loses nothing only for float vectors.
+    packed: tuple[str, ...] | None = None
+    # A caller has one call open per session, so these two identify a resend.
+    session: bytes | None = None
+    call: int = 0
+
+
+class Write(NamedTuple):
+    """The body of a write's record."""
+
+    op: int
+    partition: str
+    namespace: str | None
+    field_ops: dict[str, str] | None
+    collection_id: int  # 0 when it is not known
+    fingerprint: int  # of the schema that the items passed; 0 when they are unchecked
+    vectors: dict[str, str]  # the element type of each field that is stored as raw bytes
+    items: list[Any]
+
+    def pack(self, packed_items: bytes | None = None) -> bytes:
+        """Items that are already packed are appended as they are, in place of a one-byte nil."""
+        envelope: bytes = msgpack.packb((*self[:-1], None))
+        return envelope[:-1] + (packed_items or pack_items(self.items))
+
+    @classmethod
+    def unpack(cls, body: bytes) -> "Write":
+        """Raises ValueError or TypeError if `body` is not a write."""
+        write = cls(*msgpack.unpackb(body, strict_map_key=False, ext_hook=_floats))
+        if type(write.items) is not list or not Op.UPSERT <= write.op <= Op.FILTER_DELETE:
+            raise ValueError("it has no op or no items")
+        return write
+
+
+def pack_items(items: list[Any]) -> bytes:
+    packed: bytes = msgpack.packb(items)
+    return packed
+
+
+def unpack_items(payload: bytes) -> list[Any]:
+    """Decode what a caller sent, within the limits on a call."""
+    values = 0
+
+    def count(container: Sized) -> Sized:
+        nonlocal values
+        values += len(container) + 4
+        if values > limits.CALL_VALUES:
+            raise InvalidWrite.at(f"a call holds at most {limits.CALL_VALUES:,} values; split it")
+        return container
+
+    hook = count if len(payload) > 1 << 20 else None  # a small payload cannot reach the limit
+    try:
+        items = msgpack.unpackb(
+            payload,
+            strict_map_key=False,
+            max_array_len=limits.CALL_ROWS,
+            max_map_len=limits.CALL_ROWS,
+            max_ext_len=0,
+            list_hook=hook,
+            object_hook=hook,
+        )
+    except (ValueError, TypeError) as error:
+        raise InvalidWrite.at(
+            f"the rows cannot be decoded ({error or 'nested too deeply'}); a call is msgpack and "
+            f"holds at most {limits.CALL_ROWS:,} rows, nested at most {limits.JSON_DEPTH} deep"
+        ) from None
+    if type(items) is not list:
+        raise InvalidWrite.at("the rows must be a list")
+    return items
+
+
+def compact_floats(row: Row) -> Row:
+    """Without a schema, any list of floats may be a vector: store it raw, and without loss."""
+    return {name: _raw(value) for name, value in row.items()}
+
+
+def _raw(value: Any) -> Any:
+    if type(value) is not list or set(map(type, value)) != {float}:
+        return value
+    code = "f" if array("f", value).tolist() == value else "d"
+    return msgpack.ExtType(ord(code), struct.pack(f"<{len(value)}{code}", *value))
+
+
+def _floats(code: int, data: bytes) -> list[float]:
+    if chr(code) not in "fd":
+        raise ValueError(f"unknown extension type {code}")
+    return list(array(chr(code), data))

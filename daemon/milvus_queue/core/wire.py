@@ -1,0 +1,107 @@
+"""Frames on the Unix socket.
+
+    magic | head size | payload size | head | payload
+
+A call's head is `[name, arguments]`, and a write's items are its payload, so that they can reach
+the journal as they came. A reply's head is `[error name or nil, details]`, and its value is its
+payload. A connection has one call open at a time.
+"""
+
+import struct
+from typing import Any, NamedTuple
+
+import msgpack
+
+from milvus_queue.core import errors, limits
+from milvus_queue.core.errors import InvalidWrite, QueueError
+
+MAGIC = b"MQ01"
+HEAD_BYTES = 1 << 20
+REPLY_BYTES = 1 << 30
+_PREFIX = struct.Struct("<4sII")
+
+
+class Repack(QueueError):
+    """The caller must pack these `fields`, and no others, as float32, and call again."""
+
+    fields: list[str]
+
+
+class Frame(NamedTuple):
+    name: Any
+    arguments: Any
+    payload: bytes
+
+
+def encode_head(name: str | None, arguments: object, payload_size: int) -> bytes:
+    head: bytes = msgpack.packb((name, arguments))
+    check_size(len(head), payload_size, limits.CALL_BYTES if name else REPLY_BYTES)
+    return _PREFIX.pack(MAGIC, len(head), payload_size) + head
+
+
+def check_size(head_size: int, payload_size: int, limit: int) -> None:
+    if head_size > HEAD_BYTES or payload_size > limit:
+        raise InvalidWrite.at(
+            f"a message of {head_size + payload_size:,} bytes is over the limit of "
+            f"{limit >> 20} MiB for rows and {HEAD_BYTES >> 20} MiB for the rest; split it"
+        )
+
+
+def encode_reply(value: object) -> bytes:
+    payload: bytes = msgpack.packb(value)
+    return encode_head(None, None, len(payload)) + payload
+
+
+def encode_error(error: QueueError) -> bytes:
+    return encode_head(type(error).__name__, (str(error)[:65536], vars(error)), 0)
+
+
+def decode_reply(frame: Frame) -> Any:
+    """The reply's value. Raises its error instead, if it has one."""
+    if frame.name is None:
+        return msgpack.unpackb(frame.payload, strict_map_key=False)
+    message, details = frame.arguments
+    kind = Repack if frame.name == "Repack" else getattr(errors, frame.name, QueueError)
+    raise kind(message, **details)
+
+
+class FrameReader:
+    """Turns bytes, in pieces of any size, into frames. It holds only what has arrived."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._pieces: list[bytes] = []
+        self._wanted = _PREFIX.size
+        self.held = 0
+
+    def feed(self, data: bytes) -> None:
+        self._pieces.append(data)
+        self.held += len(data)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `take` has anything to look at."""
+        return self.held >= self._wanted
+
+    def take(self) -> Frame | None:
+        """The next whole frame. After `InvalidWrite`, the stream cannot be read further."""
+        if self.held < self._wanted:
+            return None
+        data = b"".join(self._pieces)
+        self._pieces = [data]
+        magic, head_size, payload_size = _PREFIX.unpack_from(data)
+        if magic != MAGIC:
+            raise InvalidWrite.at("malformed frame: this socket speaks to milvus_queue.Client only")
+        check_size(head_size, payload_size, self._limit)
+        start = _PREFIX.size + head_size
+        end = self._wanted = start + payload_size
+        if self.held < end:
+            return None
+        self._pieces = [data[end:]] if self.held > end else []
+        self.held -= end
+        self._wanted = _PREFIX.size
+        try:
+            name, arguments = msgpack.unpackb(data[_PREFIX.size : start], strict_map_key=False)
+        except (ValueError, TypeError):
+            raise InvalidWrite.at("malformed frame: its head is not [name, arguments]") from None
+        return Frame(name, arguments, data[start:end])
