@@ -1,0 +1,85 @@
+"""The gRPC connection to Milvus. It carries bytes: one attempt a call, and no retries."""
+
+import asyncio
+import base64
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol, TypeAlias
+from urllib.parse import urlsplit
+
+import grpc
+from grpc.aio import AioRpcError, Metadata
+
+Headers: TypeAlias = Sequence[tuple[str, str | bytes]]
+
+REPLY_BYTES = 512 << 20
+_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", REPLY_BYTES),
+    ("grpc.enable_retries", 0),
+    # By default a channel waits up to two minutes to reconnect after a long outage.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def authorization(token: str) -> str:
+    """The header value with which SDKs present a token."""
+    return base64.b64encode(token.encode()).decode()
+
+
+class Transport(Protocol):
+    """What the link needs of a connection. Failures are raised as `AioRpcError`."""
+
+    async def call(
+        self, path: str, request: bytes, timeout_s: float | None, headers: Headers
+    ) -> bytes: ...
+
+    async def reset(self) -> None: ...
+
+
+class Channel:
+    def __init__(self, uri: str, token: str | None, authority_pem: bytes | None = None) -> None:
+        parts = urlsplit(uri)
+        self._address = uri if parts.scheme == "unix" else parts.netloc
+        self._tls = grpc.ssl_channel_credentials(authority_pem) if parts.scheme == "https" else None
+        self._token: Headers = [("authorization", authorization(token))] if token else []
+        self._channel = self._connect()
+
+    def _connect(self) -> grpc.aio.Channel:
+        if self._tls:
+            return grpc.aio.secure_channel(self._address, self._tls, _OPTIONS)
+        return grpc.aio.insecure_channel(self._address, _OPTIONS)
+
+    def _headers(self, headers: Headers) -> tuple[tuple[str, str | bytes], ...]:
+        own = [header for header in headers if not self._token or header[0] != "authorization"]
+        return (*own, *self._token)
+
+    async def call(
+        self, path: str, request: bytes, timeout_s: float | None, headers: Headers
+    ) -> bytes:
+        method: Any = self._channel.unary_unary(path)
+        try:
+            reply: bytes = await method(request, timeout=timeout_s, metadata=self._headers(headers))
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            reason = "Milvus stopped answering, so its connection was closed"
+            raise AioRpcError(grpc.StatusCode.CANCELLED, Metadata(), Metadata(), reason) from None
+        return reply
+
+    def stream(
+        self, path: str, requests: AsyncIterator[bytes], timeout_s: float | None, headers: Headers
+    ) -> Any:
+        method: Any = self._channel.stream_stream(path)
+        return method(requests, timeout=timeout_s, metadata=self._headers(headers))
+
+    async def reset(self) -> None:
+        """Fail every open call and connect afresh. A dead peer's socket can look open for hours."""
+        old, self._channel = self._channel, self._connect()
+        await old.close(None)
+
+    async def close(self) -> None:
+        await self._channel.close(None)

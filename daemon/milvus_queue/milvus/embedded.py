@@ -1,0 +1,116 @@
+"""Milvus Lite as the daemon's child. Run as a module, this is the child."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+log = structlog.get_logger()
+
+_RESTART_S = 1.0
+_START_TRIES = 600
+
+
+class Files:
+    """Lite does not sync its log or its data files, so this does."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._synced: dict[str, tuple[int, ...]] = {}
+        self._lock = threading.Lock()
+
+    def sync(self) -> None:
+        with self._lock:
+            found = dict(self._scan())
+            for path, version in found.items():
+                if self._synced.get(path) != version:
+                    with suppress(FileNotFoundError):
+                        _fsync(path)
+            self._synced = found
+
+    def _scan(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        for folder, folders, names in os.walk(self._directory, topdown=False):
+            for path in (f"{folder}/{name}" for name in names):
+                with suppress(FileNotFoundError):
+                    stat = os.stat(path)  # noqa: PTH116 - twice as fast, on every pass
+                    yield path, (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+            yield folder, (hash((*folders, *names)),)
+
+
+def _fsync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Embedded:
+    """Listens on a socket in the private state directory, so only the daemon can reach it."""
+
+    def __init__(self, directory: Path) -> None:
+        self._data, self._socket = directory / "milvus", directory / "lite.sock"
+        self._files = Files(self._data)
+        self.uri = f"unix:{self._socket}"
+
+    async def sync(self) -> None:
+        await asyncio.to_thread(self._files.sync)
+
+    async def started(self) -> None:
+        """Wait, for a while, until it listens: its start-up is not an outage."""
+        for _ in range(_START_TRIES):
+            with suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                probe.connect(str(self._socket))
+                return
+            await asyncio.sleep(0.05)
+
+    async def supervise(self) -> None:
+        command = (sys.executable, "-m", __name__, str(self._data), str(self._socket))
+        while True:
+            child = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the daemon, which then ends its child
+            )
+            log.info("embedded Milvus Lite started", pid=child.pid, data=str(self._data))
+            try:
+                code = await child.wait()
+            finally:
+                if child.returncode is None:
+                    child.kill()  # all that counts as delivered is synced
+                    await child.wait()
+            log.error("embedded Milvus Lite exited, and will be started again", code=code)
+            await asyncio.sleep(_RESTART_S)
+
+
+def _serve(data: Path, path: Path) -> None:
+    def end_with_parent() -> None:
+        os.read(0, 1)  # returns when the daemon is gone, however it went
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    from milvus_lite.adapter.grpc.server import run_server
+
+    files = Files(data)
+
+    def sync_first(event: str, arguments: tuple[Any, ...]) -> None:
+        # Lite publishes a manifest and removes its log without syncing the files that replace it.
+        if event in ("os.rename", "os.remove"):
+            files.sync()
+
+    sys.addaudithook(sync_first)
+    run_server(str(data), host="unix", port=str(path))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), Path(sys.argv[2]))

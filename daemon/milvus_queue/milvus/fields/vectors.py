@@ -1,0 +1,158 @@
+"""Dense and sparse vectors, whose canonical form is the raw bytes that Milvus's columns hold."""
+
+from typing import Any
+
+import numpy as np
+from google.protobuf.wrappers_pb2 import BytesValue
+
+from milvus_queue.milvus.fields.base import Broken, FieldType, wrong_type
+from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.raw_vectors import DTYPES, PAIR, to_numbers, view
+
+_NOT_FINITE = "must hold only finite numbers (no NaN or infinity) that fit its type"
+
+
+def _numbers(values: Any, kinds: str) -> Any:
+    try:
+        numbers = np.asarray(values)
+    except ValueError:
+        numbers = np.asarray(None)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in kinds):
+        raise Broken(f"must hold only {'numbers' if 'f' in kinds else 'integers'}")
+    return numbers
+
+
+class Vector(FieldType):
+    slot = "vectors"
+    element: str
+
+
+class Dense(Vector):
+    def __init__(self, element: str, dim: int) -> None:
+        self.element, self.dim = element, dim
+        self.length = dim // 8 if element == "binary" else dim  # a binary vector is given in bytes
+        self.row_bytes = self.length * np.dtype(DTYPES[element]).itemsize
+        self.array = "float_vector" if element == "float32" else f"{element}_vector"
+
+    def sound(self, values: list[Any]) -> bool:
+        return (
+            set(map(type, values)) == {bytes}
+            and set(map(len, values)) == {self.row_bytes}
+            and self._finite(b"".join(values))
+        )
+
+    def _finite(self, raw: bytes) -> bool:
+        return bool(np.isfinite(view(self.element, raw)).all())
+
+    def check(self, value: Any) -> Any:
+        if type(value) not in (bytes, list):
+            raise wrong_type(f"a vector of dimension {self.dim}", value)
+        if len(value) != (self.row_bytes if type(value) is bytes else self.length):
+            given = (
+                len(value) * self.dim / (self.row_bytes if type(value) is bytes else self.length)
+            )
+            raise Broken(f"must have dimension {self.dim}, not {given:g}")
+        raw = value if type(value) is bytes else self._pack(value)
+        if not self._finite(raw):
+            raise Broken(_NOT_FINITE)
+        return raw
+
+    def _pack(self, value: list[Any]) -> bytes:
+        dtype = DTYPES[self.element]
+        numbers = _numbers(value, "iuf" if "float" in self.element else "iu")
+        with np.errstate(over="ignore"):
+            if self.element == "bfloat16":
+                if not np.isfinite(numbers).all():
+                    raise Broken(_NOT_FINITE)
+                bits = numbers.astype("<f4").view("<u4")
+                numbers = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
+            packed = numbers.astype(dtype)
+        if "float" not in self.element and (packed != numbers).any():
+            raise Broken(f"must hold integers from {np.iinfo(dtype).min} to {np.iinfo(dtype).max}")
+        return bytes(packed.tobytes())
+
+    # A packed float array has the wire form of one bytes field, so it is built and read by copying.
+
+    def write(self, column: Message, values: list[Any]) -> None:
+        column.dim = self.dim
+        raw = b"".join(values)
+        if self.element == "float32":
+            column.float_vector.SetInParent()
+            column.float_vector.MergeFromString(BytesValue(value=raw).SerializeToString())
+        else:
+            setattr(column, self.array, raw)
+
+    def read(self, column: Message) -> list[Any]:
+        if (found := column.WhichOneof("data")) not in (None, self.array):
+            raise Broken(f"must be sent as {self.array}, not {found}")
+        raw = getattr(column, self.array)
+        if self.element == "float32":
+            raw = BytesValue.FromString(raw.SerializeToString()).value
+        if raw and column.dim != self.dim:
+            raise Broken(f"must have dimension {self.dim}, not {column.dim}")
+        if len(raw) % self.row_bytes:
+            raise Broken(f"must hold whole vectors of dimension {self.dim}")
+        size = self.row_bytes
+        return [raw[start : start + size] for start in range(0, len(raw), size)]
+
+    def plain(self, value: Any) -> Any:
+        return value if self.element == "binary" else to_numbers(self.element, value)
+
+
+class Sparse(Vector):
+    element = "sparse"
+
+    def sound(self, values: list[Any]) -> bool:
+        if set(map(type, values)) != {bytes}:
+            return False
+        sizes = np.fromiter(map(len, values), np.int64)
+        if (sizes % PAIR.itemsize).any():
+            return False
+        pairs = np.frombuffer(b"".join(values), PAIR)
+        rows = np.repeat(np.arange(len(values)), sizes // PAIR.itemsize)
+        return _sparse_fault(rows << 32 | pairs["index"], pairs) is None
+
+    def check(self, value: Any) -> Any:
+        if type(value) is bytes and not len(value) % PAIR.itemsize:
+            pairs = np.frombuffer(value, PAIR)
+        else:
+            pairs = self._pairs(value)
+        if rule := _sparse_fault(pairs["index"], pairs):
+            raise Broken(rule)
+        return value if type(value) is bytes else pairs.tobytes()
+
+    def _pairs(self, value: Any) -> Any:
+        try:
+            entries = dict(value) if type(value) in (dict, list) else None
+        except (TypeError, ValueError):
+            entries = None
+        if entries is None or len(entries) != len(value):
+            raise wrong_type("a dict of index to weight, with no index twice", value)
+        # JSON can only spell an index as text.
+        spelt = [int(i) if type(i) is str and i.isdecimal() and len(i) < 20 else i for i in entries]
+        indexes = _numbers(spelt, "iu")
+        if indexes.size and not 0 <= indexes.min() <= indexes.max() < 1 << 32:
+            raise Broken("must have indexes from 0 to 4294967294")
+        pairs = np.empty(len(entries), PAIR)
+        with np.errstate(over="ignore"):
+            pairs["index"], pairs["value"] = indexes, _numbers([*entries.values()], "iuf")
+        return pairs[indexes.argsort()]
+
+    def write(self, column: Message, values: list[Any]) -> None:
+        ends = (int.from_bytes(value[-8:-4], "little") + 1 for value in values if value)
+        column.dim = column.sparse_float_vector.dim = max(ends, default=0)
+        column.sparse_float_vector.contents.extend(values)
+
+    def read(self, column: Message) -> list[Any]:
+        return list(column.sparse_float_vector.contents)
+
+    def plain(self, value: Any) -> Any:
+        return to_numbers(self.element, value)
+
+
+def _sparse_fault(order: Any, pairs: Any) -> str | None:
+    if (order[1:] <= order[:-1]).any() or (pairs["index"] == 0xFFFFFFFF).any():
+        return "must have ascending indexes from 0 to 4294967294, none of them twice"
+    if not (np.isfinite(pairs["value"]) & (pairs["value"] >= 0)).all():
+        return "must have finite weights (no NaN or infinity) that are not negative"
+    return None

@@ -1,0 +1,134 @@
+"""Milvus's filter expressions: writing them safely, and reading as much as the queue must."""
+
+import math
+import re
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+from milvus_queue.core import limits
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import Key
+
+_STRING = r""""(?:[^"\\\n\r]++|\\.)*+"|'(?:[^'\\\n\r]++|\\.)*+'"""
+_INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
+_TOKEN = re.compile(
+    rf"""\s*+(?:
+      (?P<string>(?:u8|[uULrR])?(?:{_STRING}))
+    | (?P<number>(?:[0-9]|\.[0-9])(?:[eEpP][+-]|[\w.])*+)
+    | (?P<word>\$?[^\W\d]\w*+|\$)
+    | (?P<template>\{{\s*+\w++\s*+\}})
+    | (?P<mark>==|!=|<>|<=|>=|=~|!~|&&|\|\||\*\*|<<|>>|[-+*/%<>&|^~!=()\[\],])
+    | (?P<stray>\S))""",
+    re.VERBOSE,
+)
+_KEY = re.compile(f"{_STRING}|{_INTEGER}")
+_KEYS = re.compile(
+    rf"\s*+(\w++)\s*+(?:==\s*+({_KEY.pattern})"
+    rf"|(?:in|IN)\s*+\[((?:\s*+(?:{_KEY.pattern})\s*+(?:,|(?=\])))*+)\s*+\])\s*+"
+)
+_ESCAPE = re.compile(r"\\(.)")
+_UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
+# Only these four: Lite refuses most other escapes, and every server takes raw UTF-8.
+_ESCAPED = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
+
+_PREFIXES = {"-", "+", "~", "!", "not", "exists", "iso", "interval"}
+_WORD_OPERATORS = {"and", "or", "in", "like", "is"}
+_CONSTANTS = {"true", "false", "null", "$", "$meta"}
+_CLOSERS = {"(": ")", "[": "]"}
+
+
+def literal(value: Any) -> str:
+    if type(value) is str:
+        return f'"{value.translate(_ESCAPED)}"'
+    if type(value) is list and not any(type(v) is list and list in map(type, v) for v in value):
+        return f"[{','.join(map(literal, value))}]"
+    if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return str(value).lower()
+    raise InvalidWrite.at(f"a filter cannot hold {value!r:.80}; use text, finite numbers or lists")
+
+
+def keys_filter(field: str, keys: Iterable[Key]) -> str:
+    return f"{field} in [{','.join(map(literal, keys))}]"
+
+
+def parse_keys(text: str, field: str) -> list[Key] | None:
+    """The keys of `field in [...]` or `field == x`. None for anything else, or if in any doubt."""
+    match = _KEYS.fullmatch(text)
+    if not match or match[1] != field:
+        return None
+    try:
+        return [
+            _ESCAPE.sub(lambda m: _UNESCAPED[m[1]], key[1:-1]) if key[0] in "\"'" else int(key)
+            for key in _KEY.findall(match[2] or match[3])
+        ]
+    except KeyError:
+        return None
+
+
+def fill_templates(text: str, values: Mapping[str, Any]) -> str:
+    """Replace each `{name}` with its value as a literal, which every server understands."""
+
+    def fill(token: re.Match[str]) -> str:
+        if token.lastgroup != "template":
+            return token[0]
+        name = token["template"][1:-1].strip()
+        if name not in values:
+            raise InvalidWrite.at(f"the filter uses {{{name:.80}}}, which has no value")
+        return " " + literal(values[name])
+
+    return _TOKEN.sub(fill, text.rstrip()) if values else text
+
+
+def check_filter(text: str, fields: Container[str] | None) -> None:
+    """Refuse a filter that cannot parse, or that names what is not in `fields`.
+
+    It errs towards accepting, since Milvus's grammar grows: operands and operators must
+    alternate, and brackets must balance.
+    """
+    brackets: list[tuple[str, bool]] = []  # each one's closer, and whether it is inside a call
+    wants_operand = True
+    tokens = _tokens(text)
+    last, (kind, token) = "", next(tokens)
+    for following in tokens:
+        in_call = bool(brackets) and brackets[-1][1]
+        word = token.lower() if kind in ("word", "mark") else ""
+        if word in _CLOSERS:
+            call = word == "(" and not wants_operand
+            if call and not last.isidentifier():
+                raise _unparsable(text, f"an operator is missing before {token!r}")
+            brackets.append((_CLOSERS[word], in_call or call))
+            wants_operand = True
+            if len(brackets) > limits.JSON_DEPTH:
+                raise _unparsable(text, f"it is nested more than {limits.JSON_DEPTH} deep")
+        elif word in (")", "]"):
+            empty = last in ("[", ",") or (last == "(" and in_call)
+            if not brackets or brackets.pop()[0] != word or (wants_operand and not empty):
+                raise _unparsable(text, f"{token!r} is out of place")
+            wants_operand = False
+        elif wants_operand:
+            if kind in ("mark", "stray", "template") and word not in _PREFIXES:
+                raise _unparsable(text, f"a value is missing before {token!r:.40}")
+            named = kind == "word" and word not in _PREFIXES | _CONSTANTS
+            unknown = fields is not None and token not in fields
+            if named and unknown and not in_call and following[1] != "(":
+                raise _unparsable(text, f"there is no field {token!r:.40}")
+            wants_operand = word in _PREFIXES and (following[0] != "mark" or len(word) < 4)
+        elif word != "not" or following[1].lower() not in ("in", "like"):
+            misplaced = (word == "=" and not in_call) or (word == "," and not brackets)
+            if misplaced or not (kind == "mark" or word in _WORD_OPERATORS):
+                raise _unparsable(text, f"an operator is missing or wrong at {token!r:.40}")
+            wants_operand = True
+        last, (kind, token) = token, following
+    if wants_operand or brackets:
+        raise _unparsable(text, "it ends too soon")
+
+
+def _tokens(text: str) -> Iterator[tuple[str, str]]:
+    for match in _TOKEN.finditer(text.rstrip()):
+        kind = match.lastgroup or ""
+        yield kind, match[kind]
+    yield "end", ""
+
+
+def _unparsable(text: str, why: str) -> InvalidWrite:
+    return InvalidWrite.at(f"cannot parse the filter {text!r:.120}: {why}")
