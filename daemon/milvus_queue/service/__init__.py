@@ -1,0 +1,1 @@
+"""The running daemon: intake, drain, reads, the listeners, live settings and systemd."""

@@ -1,0 +1,100 @@
+"""The journal and the state that its records add up to. Usable with no daemon running."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from milvus_queue.core.records import DISCARD
+from milvus_queue.core.state import State
+from roll_journal import Commit, Damaged, Entry, Gap, Kind, Log, NoSpace
+
+_MALFORMED = (LookupError, TypeError, ValueError, OverflowError)
+
+
+class Ledger:
+    def __init__(self, journal: Log) -> None:
+        self.journal = journal
+        self.state = State()
+        self.last = 0  # the latest record that the state includes
+        self.effects: list[Callable[[], None]] = []  # run after each commit that is not a replay
+        self.replay_records, self.replay_s = 0, 0.0
+
+    def replay(
+        self,
+        *,
+        full: bool = False,
+        on_progress: Callable[[int], None] | None = None,
+        on_loss: Callable[[Gap], None] | None = None,
+    ) -> None:
+        """Rebuild the state, and check that all it needs is there.
+
+        Anything missing or malformed raises `Damaged`, unless there is an `on_loss` to hear of it.
+        """
+        started = time.perf_counter()
+        report = on_loss or _refuse
+        checkpoint, commits = self.journal.replay(full=full)
+        if checkpoint is not None:
+            self.state = State.restore(checkpoint)
+        start = None
+        for commit in commits:
+            start = start or commit.first
+            if commit.kind == Kind.LOST:
+                report(commit.gap)
+            self.apply(commit, DISCARD, report)
+            self.replay_records += len(commit.heads)
+            if on_progress:
+                on_progress(self.replay_records)
+        self.last = self.journal.end - 1
+        unseen = self.state.needed(before=start or self.journal.end)
+        for step in range(0, len(unseen), 100_000):
+            seqs = unseen[step : step + 100_000]
+            for gap in self.journal.missing(seqs):
+                report(gap)
+            self.replay_records += len(seqs)
+            if on_progress:
+                on_progress(self.replay_records)
+        self.replay_s = time.perf_counter() - started
+
+    def apply(
+        self, commit: Commit, tag: str | None = None, on_loss: Callable[[Gap], None] | None = None
+    ) -> None:
+        """The one way in which records reach the state, live and at start-up."""
+        if commit.kind == Kind.RECORDS:
+            apply = self.state.apply
+            for seq, head in enumerate(commit.heads, commit.first):
+                try:
+                    apply(seq, head)
+                except _MALFORMED:
+                    (on_loss or _refuse)(Gap(seq, seq))
+        self.last = commit.end - 1
+        if tag != DISCARD:
+            for effect in self.effects:
+                effect()
+
+    def roll(self) -> None:
+        self.journal.roll(self.state.checkpoint())
+        self.last = self.journal.end - 1
+
+    def roll_if_due(self) -> None:
+        if self.journal.due():
+            try:
+                self.roll()
+            except NoSpace:
+                # With no room for a new segment, the old one may still have some.
+                if not self.journal.writable:
+                    raise
+
+    def commit(self, entries: Sequence[Entry]) -> None:
+        """For use before the daemon serves; after that, commits go through the `Committer`."""
+        self.roll_if_due()
+        self.apply(self.journal.append(entries))
+
+    def release(self, seqs: Iterable[int]) -> None:
+        """These writes are settled, so a journal in memory need keep only the dead ones."""
+        self.journal.forget(seq for seq in seqs if seq not in self.state.letters)
+
+    def close(self) -> None:
+        self.journal.close(self.state.checkpoint())
+
+
+def _refuse(gap: Gap) -> None:
+    raise Damaged(f"records {gap} are still needed, and are missing or unreadable")

@@ -1,0 +1,136 @@
+"""/livez, /readyz and /metrics, served from a thread so that a hung daemon can say so."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+Status = dict[str, Any]
+
+_COUNTERS = {
+    "accepted": "Rows acknowledged",
+    "rejected": "Calls refused",
+    "delivered": "Rows delivered",
+    "coalesced": "Delivered rows that were folded into another",
+    "failed": "Rows in passes that failed",
+    "passes": "Passes of the drain",
+    "dead": "Rows that became dead",
+    "cleared": "Rows given up by an operator",
+}
+_PER_COLLECTION = {
+    "pending": ("collection_pending_rows", "Rows pending"),
+    "dead": ("collection_dead_rows", "Rows in dead letters"),
+    "oldest_pending_s": ("collection_oldest_pending_seconds", "Age of the oldest pending write"),
+    "held_by": ("collection_held", "Whether something holds the lane up"),
+}
+_PER_LIMITER = {
+    "capacity": (GaugeMetricFamily, "admission_capacity", "Calls that may run at once"),
+    "active": (GaugeMetricFamily, "admission_active", "Calls running"),
+    "active_bytes": (GaugeMetricFamily, "admission_active_bytes", "Size of the calls running"),
+    "waiting": (GaugeMetricFamily, "admission_waiting", "Calls waiting"),
+    "admitted": (CounterMetricFamily, "admission_admitted", "Calls admitted"),
+    "shed": (CounterMetricFamily, "admission_shed", "Calls shed"),
+    "waits": (CounterMetricFamily, "admission_waits", "Calls admitted after a wait"),
+    "wait_s": (CounterMetricFamily, "admission_wait_seconds", "Time spent waiting"),
+}
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status()
+        journal = status["journal"]
+        for name, text, value in (
+            ("healthy", "Whether status has no problem to report", status["healthy"]),
+            ("pending_rows", "Rows acknowledged and not yet settled", status["pending"]),
+            ("max_pending_rows", "The cap on pending and dead rows", status["max_pending"]),
+            ("dead_rows", "Rows in dead letters", status["dead"]),
+            (
+                "oldest_pending_seconds",
+                "Age of the oldest pending write",
+                status["oldest_pending_s"],
+            ),
+            ("circuit_open", "Whether Milvus is away", status["circuit"] != "closed"),
+            ("paused", "Whether all delivery is paused", status["paused"]),
+            ("journal_accepting", "Whether the journal has room and works", journal["accepting"]),
+            ("journal_free_bytes", "Space left for the journal", journal["free_bytes"]),
+            ("replay_seconds", "How long the replay at start took", status["replay"]["seconds"]),
+        ):
+            yield GaugeMetricFamily(f"milvus_queue_{name}", text, value=value)
+        for name, text in _COUNTERS.items():
+            yield CounterMetricFamily(f"milvus_queue_{name}", text, value=status["counters"][name])
+        for key, (name, text) in _PER_COLLECTION.items():
+            yield _family(GaugeMetricFamily, name, text, "collection", status["collections"], key)
+        for key, (kind, name, text) in _PER_LIMITER.items():
+            yield _family(kind, name, text, "limiter", status["admission"], key)
+
+
+def _family(kind: Any, name: str, text: str, label: str, members: Status, key: str) -> Any:
+    family = kind(f"milvus_queue_{name}", text, labels=[label])
+    for member, values in members.items():
+        value = values[key]
+        family.add_metric([member], value if isinstance(value, int | float) else bool(value))
+    return family
+
+
+class Monitor(ThreadingHTTPServer):
+    """Alive from the start; ready, and with metrics, once `status` is set."""
+
+    def __init__(self, address: tuple[str, int]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        super().__init__(address, _Handler)
+        self.overdue: Callable[[], list[str]] = list
+        self.status: Callable[[], Status] | None = None
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def answer(self, path: str) -> tuple[HTTPStatus, bytes]:
+        if path not in ("/livez", "/readyz", "/metrics"):
+            return HTTPStatus.NOT_FOUND, b"try /livez, /readyz or /metrics\n"
+        if path != "/metrics" and (overdue := self.overdue()):
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"stopped: {', '.join(overdue)}\n".encode()
+        if path != "/livez" and self.status is None:
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"not serving: replaying or stopping\n"
+        if path != "/metrics" or self.status is None:
+            return HTTPStatus.OK, b"ok\n"
+        registry = CollectorRegistry()
+        registry.register(_StatusCollector(self.status))
+        ProcessCollector(registry=registry)
+        try:
+            return HTTPStatus.OK, generate_latest(registry)
+        except TimeoutError:
+            return HTTPStatus.SERVICE_UNAVAILABLE, b"the daemon is not answering\n"
+
+    def handle_error(self, *_: object) -> None:
+        """A scraper that hangs up is not worth a traceback."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Monitor
+    timeout = 5
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        code, body = self.server.answer(path)
+        self.send_response(code)
+        self.send_header(
+            "Content-Type", CONTENT_TYPE_LATEST if path == "/metrics" else "text/plain"
+        )
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any) -> None:
+        pass

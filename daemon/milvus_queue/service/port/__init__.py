@@ -1,0 +1,1 @@
+"""The gRPC port: Milvus's own protocol, so that an existing program changes one URI."""

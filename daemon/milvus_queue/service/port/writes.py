@@ -1,0 +1,38 @@
+"""Insert, Upsert and Delete: into the journal by the same way as the socket's."""
+
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import Op, Request, lane_of
+from milvus_queue.milvus import mutations
+from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.fields.base import Unsupported
+from milvus_queue.service.intake import Items
+from milvus_queue.service.port.call import PortCall
+from milvus_queue.service.port.forward import Forwarder
+from milvus_queue.service.queue import Queue
+
+
+async def write(queue: Queue, forwarder: Forwarder, call: PortCall) -> bytes:
+    message, reply = call.request, None
+    name = message.collection_name
+
+    def decode(collection: Collection | None) -> Items:
+        nonlocal reply
+        if collection is None:
+            why = f"The daemon has never seen {name}, so it cannot check the write."
+            raise queue.advice.degraded(call.method, None, why)
+        op, items = mutations.decode(call.method, message, collection)
+        reply = op, items, collection.schema.key
+        return Items(op, items)
+
+    # The op is not known until the message is decoded against the schema.
+    namespace = message.namespace if message.HasField("namespace") else None
+    request = Request(call.database, name, Op.UPSERT, message.partition_name, namespace)
+    try:
+        await queue.intake.accept(request, len(call.payload), decode)
+    except InvalidWrite as error:
+        return bytes(mutations.refusal(error).SerializeToString())
+    except Unsupported as what:
+        return await forwarder.forward_write(call, lane_of(call.database, name), str(what))
+    assert reply is not None
+    answer = mutations.acknowledgement(call.method, *reply, queue.parts.link.server)
+    return bytes(answer.SerializeToString())

@@ -1,0 +1,188 @@
+"""The Unix socket: connections, their frames, and the limits on both."""
+
+import asyncio
+import os
+import socket
+import struct
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import structlog
+
+from milvus_queue.core import limits, wire
+from milvus_queue.core.errors import InvalidWrite, Overloaded, QueueError
+from roll_journal import JournalError
+
+log = structlog.get_logger()
+
+ARRIVING_BYTES = 192 << 20  # of frames that are not whole yet, over all connections
+STALL_S = 30.0  # a connection that sits mid-frame, or reads no reply, is closed after this
+_STALL_UNDER_PRESSURE_S = 1.0
+_CREDENTIALS = struct.Struct("3i")
+
+
+@dataclass
+class Caller:
+    operator: bool  # root, or the daemon's own user
+    until_hang_up: AsyncExitStack = field(default_factory=AsyncExitStack)
+    held: str = ""  # the lane whose gate it holds
+
+
+Handler = Callable[[wire.Frame, Caller], Awaitable[object]]
+
+
+class SocketServer:
+    def __init__(self, handle: Handler, on_malformed: Callable[[QueueError], None]) -> None:
+        self.handle, self.on_malformed = handle, on_malformed
+        self.loop = asyncio.get_running_loop()
+        self.connections: set[Connection] = set()
+        self.arriving = 0
+        self._servers: list[asyncio.Server] = []
+
+    async def serve(self, listener: socket.socket) -> None:
+        # As a plain server: one for Unix sockets would unlink the path, which may be systemd's.
+        server = await self.loop.create_server(
+            lambda: Connection(self), sock=listener, backlog=socket.SOMAXCONN
+        )
+        self._servers.append(server)
+
+    def close_stalled(self, after_s: float = STALL_S) -> None:
+        for connection in list(self.connections):
+            if connection.stalled and self.loop.time() - connection.active_at >= after_s:
+                connection.hang_up()
+
+    def make_room(self) -> bool:
+        """Close the connection that has been idle longest; its client will connect again."""
+        idle = (c for c in self.connections if not c.busy and not c.caller.held)
+        oldest = min(idle, key=lambda connection: connection.active_at, default=None)
+        if oldest:
+            oldest.hang_up()
+        return oldest is not None
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for connection in list(self.connections):
+            connection.hang_up()
+
+
+class Connection(asyncio.Protocol):
+    """Serves one call at a time, in one task for the connection's life."""
+
+    _transport: asyncio.Transport
+
+    def __init__(self, server: SocketServer) -> None:
+        self._server = server
+        self._frames = wire.FrameReader(limits.CALL_BYTES)
+        self._wake: asyncio.Future[None] | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._unread = False  # the client is not reading its replies
+        self._paused = False
+        self.caller = Caller(operator=False)
+        self.busy: object = None  # the name of the call that is being served
+        self.active_at = server.loop.time()
+
+    @property
+    def stalled(self) -> bool:
+        return self._unread or (not self.busy and self._frames.held > 0)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]
+        server = self._server
+        if len(server.connections) >= limits.CONNECTIONS and not server.make_room():
+            self._refuse(Overloaded(f"all {limits.CONNECTIONS} connections are busy; try again"))
+            return
+        peer = transport.get_extra_info("socket")
+        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        self.caller.operator = _CREDENTIALS.unpack(credentials)[1] in (0, os.geteuid())
+        server.connections.add(self)
+        self._task = server.loop.create_task(self._serve())
+
+    def data_received(self, data: bytes) -> None:
+        server = self._server
+        self.active_at = server.loop.time()
+        self._frames.feed(data)
+        server.arriving += len(data)
+        if server.arriving > ARRIVING_BYTES:
+            server.close_stalled(_STALL_UNDER_PRESSURE_S)
+            if server.arriving > ARRIVING_BYTES and not self._frames.ready and not self.busy:
+                self._refuse(Overloaded("too many large calls are arriving at once; try again"))
+                return
+        if self.busy or self._unread:
+            self._paused = True
+            self._transport.pause_reading()
+        elif self._frames.ready:
+            self._rouse()
+
+    def pause_writing(self) -> None:
+        self._unread, self.active_at = True, self._server.loop.time()
+
+    def resume_writing(self) -> None:
+        self._unread = False
+        self._rouse()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._forget()
+
+    def hang_up(self) -> None:
+        self._transport.abort()
+        self._forget()
+
+    def _refuse(self, error: QueueError) -> None:
+        self._transport.write(wire.encode_error(error))
+        self.hang_up()
+
+    def _forget(self) -> None:
+        self._server.connections.discard(self)
+        self._server.arriving -= self._frames.held
+        self._frames = wire.FrameReader(0)
+        # A write is seen through, so that its session is not free before its outcome is known.
+        if self._task and self.busy != "write":
+            self._task.cancel()
+
+    def _rouse(self) -> None:
+        if self._wake and not self._wake.done():
+            self._wake.set_result(None)
+
+    async def _serve(self) -> None:
+        async with self.caller.until_hang_up:
+            while not self._transport.is_closing():
+                if self._unread or not self._frames.ready:
+                    if self._paused and not self._unread:
+                        self._paused = False
+                        self._transport.resume_reading()
+                    self._wake = self._server.loop.create_future()
+                    await self._wake
+                    continue
+                try:
+                    await self._answer(self._take())
+                except InvalidWrite as error:
+                    self._server.on_malformed(error)
+                    self._refuse(error)
+
+    def _take(self) -> wire.Frame | None:
+        held = self._frames.held
+        try:
+            return self._frames.take()
+        finally:
+            self._server.arriving -= held - self._frames.held
+
+    async def _answer(self, frame: wire.Frame | None) -> None:
+        if frame is None:
+            return  # only its sizes have arrived
+        self.busy = frame.name or True
+        try:
+            reply = wire.encode_reply(await self._server.handle(frame, self.caller))
+        except QueueError as error:
+            reply = wire.encode_error(error)
+        except (JournalError, OSError) as error:
+            reply = wire.encode_error(QueueError(str(error)))
+        except Exception as error:
+            log.exception("a call failed on a fault in the daemon", call=str(frame.name)[:40])
+            reply = wire.encode_error(QueueError(f"the daemon failed on this call: {error!r}"))
+        self.busy, self.active_at = None, self._server.loop.time()
+        if not self._transport.is_closing():
+            self._transport.write(reply)
+        if self._frames.held:
+            await asyncio.sleep(0)  # a client that sends ahead must not starve the rest
