@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint soak bench demo
+
+run: .venv/.base
+	@exec $(BIN)/milvus-queue serve $(ARGS)
+
+demo: .venv/.base
+	@$(BIN)/python -m tests.demo
+
+test: .venv/.test
+	$(BIN)/pytest -n 3 $(ARGS)
+
+soak: .venv/.test
+	$(BIN)/pytest -m soak --timeout 0 -s $(ARGS)
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python -m tests.bench $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each group of dependencies, so that a target installs only what it needs.
+.venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.$(if $(filter base,$*),,[$*])'
+	@touch $@

@@ -1,0 +1,3 @@
+from milvus_queue.cli import main
+
+main(prog_name="milvus-queue")

@@ -1,0 +1,90 @@
+"""drain, pause, resume and clear."""
+
+import sys
+
+import click
+
+from milvus_queue.cli import options
+from milvus_queue.cli.options import COLLECTION, DURATION, Place, print_json, with_place
+
+
+@click.command()
+@click.option(
+    "--timeout", type=DURATION, default="10min", show_default=True, help="When to stop waiting."
+)
+@options.as_json
+@with_place
+def drain(place: Place, timeout: float, as_json: bool) -> None:
+    """Try to deliver the backlog now, and report.
+
+    Exits 1 unless all of it was delivered.
+
+    \b
+    Example:
+      milvus-queue drain --timeout 2min
+    """
+    report = place.ask("drain", wait_s=timeout)
+    if as_json:
+        print_json(report)
+    else:
+        counts = (f"{count:,} {name}" for name, count in report.items() if name != "result")
+        click.echo(f"{report['result']}: {', '.join(counts)}")
+    if report["result"] != "drained" or report["dead"]:
+        click.echo("See `milvus-queue status` for the cause and the next step.", err=True)
+        sys.exit(1)
+
+
+@click.command()
+@click.argument("collection", type=COLLECTION, required=False)
+@with_place
+def pause(place: Place, collection: str | None) -> None:
+    """Hold delivery. Writes are still accepted.
+
+    It lasts through restarts. With no COLLECTION, it holds them all.
+
+    \b
+    Example:
+      milvus-queue pause memories
+    """
+    place.ask("pause", lane=collection, paused=True)
+    click.echo(f"Delivery to {collection or 'every collection'} is paused; `resume` ends that.")
+
+
+@click.command()
+@click.argument("collection", type=COLLECTION, required=False)
+@with_place
+def resume(place: Place, collection: str | None) -> None:
+    """End a pause. With no COLLECTION, end them all.
+
+    \b
+    Example:
+      milvus-queue resume memories
+    """
+    place.ask("pause", lane=collection, paused=False)
+    click.echo(f"Delivery to {collection or 'every collection'} is resumed.")
+
+
+@click.command()
+@click.argument("collection", type=COLLECTION, required=False)
+@click.option("--all", "everything", is_flag=True, help="Every collection.")
+@options.assume_yes
+@options.as_json
+@with_place
+def clear(place: Place, collection: str | None, everything: bool, yes: bool, as_json: bool) -> None:
+    """Give up pending writes.
+
+    They are never delivered, and they stay in the journal's history.
+
+    \b
+    Example:
+      milvus-queue clear scratch --yes
+    """
+    if bool(collection) == everything:
+        raise click.UsageError("Name one COLLECTION, or use --all.")
+    options.confirm(f"Give up the pending writes to {collection or 'every collection'}?", yes)
+    cleared = place.ask("clear", lane=collection)
+    if as_json:
+        print_json({"cleared": sum(cleared.values()), "collections": cleared})
+    else:
+        lines = [f"Cleared {rows:,} rows of {lane}." for lane, rows in cleared.items()]
+        click.echo("\n".join(lines) or f"Nothing was pending for {collection or 'any collection'}.")

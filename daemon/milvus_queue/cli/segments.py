@@ -1,0 +1,161 @@
+"""segments and prune."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import click
+from humanfriendly import format_size
+
+from milvus_queue.cli import options
+from milvus_queue.cli.options import AGE, SIZE, Place, print_json, print_table, with_place
+from milvus_queue.service.ledger import Ledger
+from milvus_queue.service.segments import survey
+from roll_journal import Journal
+from roll_journal import prune as pruning
+
+Row = dict[str, Any]
+
+
+class _Owner(Protocol):
+    """Whoever has the journal open: the daemon, or this process."""
+
+    def ask(self, name: str) -> Any: ...
+
+
+class _Offline:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._ledger = journal, Ledger(journal)
+        self._ledger.replay()
+
+    def ask(self, name: str) -> Any:
+        if name == "roll":
+            self._journal.resume()
+            self._ledger.roll()
+        self._journal.rescan()
+        return survey(self._journal, self._ledger.state) if name == "segments" else None
+
+
+@contextmanager
+def _owner(place: Place) -> Iterator[_Owner]:
+    if place.position():
+        yield place
+        return
+    journal = Journal(place.journal_directory(), readonly=True)
+    try:
+        yield _Offline(journal)
+    finally:
+        journal.close()
+
+
+@click.command()
+@options.as_json
+@with_place
+def segments(place: Place, as_json: bool) -> None:
+    """List the segments, and what still needs each.
+
+    \b
+    Example:
+      milvus-queue segments
+    """
+    with _owner(place) as owner:
+        found = owner.ask("segments")
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            row["name"],
+            time.strftime("%Y-%m-%d %H:%M", time.strptime(row["period"], "%Y%m%d-%H%M")),
+            format_size(row["bytes"]),
+            f"{row['first']}-{row['last']}",
+            ", ".join(["live"] * row["live"] + row["needed_by"]) or "nothing",
+        )
+        for row in found
+    ]
+    print_table(("SEGMENT", "PERIOD (UTC)", "SIZE", "SEQUENCE", "NEEDED BY"), rows)
+
+
+@click.command()
+@click.option("--older-than", type=AGE, help="Remove segments last written longer ago than this.")
+@click.option("--keep-size", type=SIZE, help="Remove the oldest until the rest fit in this.")
+@click.option(
+    "--archive", type=click.Path(file_okay=False, path_type=Path), help="Copy them here first."
+)
+@click.option("--dry-run", is_flag=True, help="Only say what would happen.")
+@options.as_json
+@with_place
+def prune(
+    place: Place,
+    older_than: float | None,
+    keep_size: int | None,
+    archive: Path | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Remove segments that nothing needs.
+
+    It works with the daemon up or down, and is safe to kill and run again.
+
+    \b
+    Example:
+      milvus-queue prune --older-than 7d --archive /srv/archive
+    """
+    if (older_than is None) == (keep_size is None):
+        raise click.UsageError(
+            "Give either --older-than, such as 7d, or --keep-size, such as 20GB."
+        )
+    with _owner(place) as owner:
+        removed, kept = _choose(owner.ask("segments"), older_than, keep_size)
+        if not dry_run:
+            _remove(owner, removed, archive)
+    freed = sum(row["bytes"] for row in removed)
+    if as_json:
+        held = [{"name": row["name"], "needed_by": row["needed_by"]} for row in kept]
+        names = [row["name"] for row in removed]
+        print_json({"dry_run": dry_run, "removed": names, "freed_bytes": freed, "kept": held})
+        return
+    verb = "Would remove" if dry_run else "Removed"
+    for row in removed:
+        click.echo(f"{verb} {row['name']} ({format_size(row['bytes'])})")
+    for row in kept:
+        click.echo(f"Kept {row['name']}: needed by {', '.join(row['needed_by'])}")
+    archived = f", after copying to {archive}" if archive and removed else ""
+    click.echo(f"{verb} {len(removed):,} in all, {format_size(freed)}{archived}.")
+
+
+def _choose(
+    found: list[Row], older_than: float | None, keep_size: int | None
+) -> tuple[list[Row], list[Row]]:
+    """The segments to remove, and those that would go if nothing needed them."""
+    removed: list[Row] = []
+    kept: list[Row] = []
+    size, now = sum(row["bytes"] for row in found), time.time()
+    for row in found:
+        old = older_than is not None and row["written_at"] <= now - older_than
+        large = keep_size is not None and size > keep_size
+        only_a_checkpoint = row["live"] and row["first"] == row["last"]
+        if (old or large) and not only_a_checkpoint:
+            (kept if row["needed_by"] else removed).append(row)
+            size -= 0 if row["needed_by"] else row["bytes"]
+    return removed, kept
+
+
+def _remove(owner: _Owner, chosen: list[Row], archive: Path | None) -> None:
+    """Once a sealed segment is not needed it never is again, so this needs no lock."""
+    with options.progress("prune", "B", sum(row["bytes"] for row in chosen)) as bar:
+        for row in list(chosen):
+            if row["live"]:
+                # It must be sealed first, and a write may slip into it until then.
+                owner.ask("roll")
+                sealed = next(one for one in owner.ask("segments") if one["name"] == row["name"])
+                if sealed["live"] or sealed["last"] != row["last"]:
+                    chosen.remove(row)
+                    continue
+            if archive:
+                pruning.archive(Path(row["path"]), archive)
+            pruning.remove(Path(row["path"]))
+            bar.update(row["bytes"])
+    owner.ask("rescan")  # a file that the daemon has open would keep its space

@@ -1,0 +1,87 @@
+"""status."""
+
+import sys
+import time
+from typing import Any
+
+import click
+from humanfriendly import format_size
+
+from milvus_queue.cli.options import Place, as_json, print_json, print_table, printable, with_place
+from milvus_queue.core.errors import DaemonUnavailable
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Refresh every second.")
+@as_json
+@with_place
+def status(place: Place, watch: bool, as_json: bool) -> None:
+    """Show health, the backlog, and what holds it up.
+
+    Exits 1 if there is something to fix.
+
+    \b
+    Example:
+      milvus-queue status --watch
+    """
+    show = print_json if as_json else _print_status
+    if not watch:
+        show(report := place.client.status())
+        sys.exit(0 if report["healthy"] else 1)
+    while True:
+        if not as_json:
+            click.clear()
+        try:
+            show(place.client.status())
+        except DaemonUnavailable as error:
+            click.echo(error, err=True)
+        time.sleep(1)
+
+
+def _print_status(report: dict[str, Any]) -> None:
+    milvus, journal, counters = report["milvus"], report["journal"], report["counters"]
+    reachable = "up" if milvus["up"] else "not answering"
+    kept = "on disk" if journal["durable"] else "in memory only"
+    oldest = f", oldest {_age(report['oldest_pending_s'])}" if report["pending"] else ""
+    totals = ("accepted", "delivered", "coalesced", "rejected")
+    for label, text in (
+        ("Health", "ok" if report["healthy"] else click.style("needs attention", fg="red")),
+        ("Milvus", f"{milvus['uri']}, {reachable}, circuit {report['circuit']}"),
+        ("Journal", f"{kept}, {format_size(journal['free_bytes'])} free"),
+        ("Pending", f"{report['pending']:,} of {report['max_pending']:,} rows{oldest}"),
+        ("Dead", f"{report['dead']:,} rows"),
+        ("Lifetime", ", ".join(f"{counters[name]:,} {name}" for name in totals)),
+    ):
+        click.echo(f"{label:<10}{text}")
+    if report["collections"]:
+        click.echo()
+        print_table(
+            ("COLLECTION", "PENDING", "DEAD", "OLDEST", "STATE"),
+            [
+                (
+                    name,
+                    lane["pending"],
+                    lane["dead"],
+                    _age(lane["oldest_pending_s"]),
+                    _state(lane, report),
+                )
+                for name, lane in report["collections"].items()
+            ],
+        )
+    for problem in report["problems"]:
+        click.echo(f"\n{printable(problem['what'])}\n  Next: {problem['next_step']}")
+
+
+def _state(lane: dict[str, Any], report: dict[str, Any]) -> str:
+    if lane["paused"] or lane["held_by"]:
+        return "paused" if lane["paused"] else "held up"
+    if not lane["pending"]:
+        return "idle"
+    return "draining" if report["milvus"]["up"] else "waiting for Milvus"
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds else "-"

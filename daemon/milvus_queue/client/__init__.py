@@ -1,0 +1,1 @@
+"""`Client` and `AsyncClient`, over one protocol. Loads neither pymilvus, grpc nor lmdb."""

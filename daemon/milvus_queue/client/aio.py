@@ -1,0 +1,131 @@
+"""The client for asyncio."""
+
+import asyncio
+import os
+import socket
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, Self, TypeAlias, TypeVar
+
+from milvus_queue.client.methods import Methods, Result
+from milvus_queue.client.protocol import RETRY_S, Address, Call, Exchange, Plan, Session, advance
+from milvus_queue.core import wire
+from milvus_queue.core.answers import Receipt
+
+T = TypeVar("T")
+Later: TypeAlias = Coroutine[Any, Any, T]
+
+MAX_CONNECTIONS = 64  # for writes, and as many for the rest, so that waits never block a write
+
+
+class _Stream(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self._frames = wire.FrameReader(wire.REPLY_BYTES)
+        self.reply: asyncio.Future[wire.Frame] = asyncio.get_running_loop().create_future()
+        self.unsent = False  # the connection ended with part of a call still in its buffer
+
+    def data_received(self, data: bytes) -> None:
+        self._frames.feed(data)
+        if (frame := self._frames.take()) and not self.reply.done():
+            self.reply.set_result(frame)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.unsent = isinstance(error, BrokenPipeError)
+        if not self.reply.done():
+            self.reply.set_exception(ConnectionResetError("it closed the connection"))
+            self.reply.exception()  # nobody need be waiting
+
+
+class _Connection:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._session = Session()
+        self._stream: _Stream | None = None
+
+    async def exchange(self, call: Call, timeout_s: float, started: float) -> wire.Frame:
+        exchange = Exchange(call, self._session, timeout_s, started)
+        while True:
+            try:
+                async with asyncio.timeout(exchange.remaining_s()):
+                    return await self._try(exchange, call.payload)
+            except OSError as error:
+                self.close()
+                exchange.failed(error, self._address.path)
+                await asyncio.sleep(RETRY_S)
+
+    async def _try(self, exchange: Exchange, payload: bytes) -> wire.Frame:
+        head, stream = exchange.head(), self._stream
+        if stream is None or stream.transport.is_closing():
+            stream = self._stream = await self._connect()
+        else:
+            stream.reply = asyncio.get_running_loop().create_future()
+        stream.transport.write(head + payload)
+        sent_before, exchange.sent = exchange.sent, True
+        try:
+            return await stream.reply
+        finally:
+            exchange.sent = sent_before or not stream.unsent
+
+    async def _connect(self) -> _Stream:
+        # Connected here, as asyncio mistakes a full backlog on a Unix socket for a connection.
+        path, link = self._address.path, socket.socket(socket.AF_UNIX)
+        try:
+            link.setblocking(False)
+            link.connect(path)
+            loop = asyncio.get_running_loop()
+            transport, stream = await loop.create_unix_connection(_Stream, sock=link)
+        except BaseException:
+            link.close()
+            raise
+        stream.transport = transport
+        self._address.reached(path)
+        return stream
+
+    def close(self) -> None:
+        if self._stream:
+            with suppress(RuntimeError):  # its loop has closed
+                self._stream.transport.abort()
+            self._stream = None
+
+
+class AsyncClient(Methods[Later[Receipt], Later[Result], Later[dict[str, Any]], Later[None]]):
+    """`Client`'s methods, each to be awaited. Any number of tasks may share it."""
+
+    def _open(self) -> None:
+        self._owner: object = None
+        self._idle: list[_Connection] = []
+        self._slots: list[asyncio.Semaphore] = []
+
+    async def _run(self, plan: Plan) -> Any:
+        step = advance(plan)
+        while type(step) is Call:
+            step = advance(plan, await self._exchange(step))
+        return step
+
+    async def _exchange(self, call: Call) -> wire.Frame:
+        if self._owner != (owner := (os.getpid(), asyncio.get_running_loop())):
+            self._owner, self._idle = owner, []  # connections belong to one loop of one process
+            self._slots = [asyncio.Semaphore(MAX_CONNECTIONS) for _ in range(2)]
+        started = time.monotonic()
+        async with self._slots[call.name == "write"]:
+            connection = self._idle.pop() if self._idle else _Connection(self._address)
+            try:
+                frame = await connection.exchange(call, self.timeout, started)
+            except BaseException:
+                connection.close()  # its answer may still come, and must not be taken for the next
+                raise
+            self._idle.append(connection)
+            return frame
+
+    async def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,277 @@
+"""The methods of both clients, written once. `_run` gives their result, or an awaitable of it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from milvus_queue.client.packing import as_list, pack, pack_items
+from milvus_queue.client.protocol import Address, Call, Plan
+from milvus_queue.core.answers import Degraded, Receipt
+from milvus_queue.core.errors import InvalidRequest, InvalidWrite, MilvusAway
+from milvus_queue.core.ops import DEFAULT_DATABASE, DELETE_OPS, Op
+from milvus_queue.core.wire import Repack
+
+Rows: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Result: TypeAlias = list[Any] | Degraded
+
+Written = TypeVar("Written")
+Found = TypeVar("Found")
+Report = TypeVar("Report")
+Done = TypeVar("Done")
+
+_FIELD_OP_NAMES = ("REPLACE", "ARRAY_APPEND", "ARRAY_REMOVE")
+
+
+class Methods(ABC, Generic[Written, Found, Report, Done]):
+    def __init__(
+        self,
+        socket: str | os.PathLike[str] | None = None,
+        db_name: str = DEFAULT_DATABASE,
+        timeout: float = 10,
+    ) -> None:
+        """Connects on first use. `timeout`, in seconds, covers a call and any restart."""
+        self.db_name, self.timeout = db_name, timeout
+        self._address = Address(socket)
+        self._float_vectors: dict[str, tuple[str, ...]] = {}
+        self._open()
+
+    @abstractmethod
+    def _open(self) -> None: ...
+
+    @abstractmethod
+    def _run(self, plan: Plan) -> Any: ...
+
+    # Writes
+
+    def upsert(
+        self,
+        collection_name: str,
+        data: Rows,
+        timeout: float | None = None,
+        partition_name: str | None = "",
+        *,
+        namespace: str | None = None,
+        partial_update: bool = False,
+        field_ops: Mapping[str, Any] | None = None,
+    ) -> Written:
+        """Replace each row whole. With `partial_update`, merge into it or else insert it."""
+        changes = _field_ops(field_ops)
+        op = Op.PARTIAL_UPSERT if partial_update or changes else Op.UPSERT
+        return self.write(op, collection_name, data, timeout, partition_name, namespace, changes)
+
+    def insert(
+        self,
+        collection_name: str,
+        data: Rows,
+        timeout: float | None = None,
+        partition_name: str | None = "",
+        *,
+        namespace: str | None = None,
+    ) -> Written:
+        """A row that has its own key is stored as by `upsert`, so it is never duplicated."""
+        return self.write(Op.INSERT, collection_name, data, timeout, partition_name, namespace)
+
+    def update(
+        self,
+        collection_name: str,
+        data: Rows,
+        timeout: float | None = None,
+        partition_name: str | None = "",
+        *,
+        namespace: str | None = None,
+        field_ops: Mapping[str, Any] | None = None,
+    ) -> Written:
+        """Change the given fields of each row. On an unknown key it does nothing."""
+        changes = _field_ops(field_ops)
+        return self.write(
+            Op.UPDATE, collection_name, data, timeout, partition_name, namespace, changes
+        )
+
+    def delete(
+        self,
+        collection_name: str,
+        ids: Any = None,
+        timeout: float | None = None,
+        filter: str | None = None,
+        partition_name: str | None = None,
+        *,
+        namespace: str | None = None,
+        filter_params: Mapping[str, Any] | None = None,
+    ) -> Written:
+        """Delete by `ids` or by `filter`, in which `{name}` takes a value from `filter_params`."""
+        if ids is not None and filter:
+            raise InvalidWrite.at("a delete takes ids or a filter, not both")
+        op, data = (Op.FILTER_DELETE, [filter]) if ids is None else (Op.DELETE, ids)
+        return self.write(
+            op, collection_name, data, timeout, partition_name, namespace, None, filter_params
+        )
+
+    def write(
+        self,
+        op: Op,
+        collection_name: str,
+        data: Any,
+        timeout: float | None = None,
+        partition_name: str | None = "",
+        namespace: str | None = None,
+        field_ops: Mapping[str, str] | None = None,
+        filter_params: Mapping[str, Any] | None = None,
+    ) -> Written:
+        """What the other writes have in common, for a caller whose op is data."""
+        request = (self.db_name, collection_name, int(op), partition_name or "", namespace)
+        request_and_options = (*request, field_ops, filter_params and _plain(filter_params))
+        written: Written = self._run(self._write(request_and_options, as_list(data), timeout))
+        return written
+
+    def _write(self, request: tuple[Any, ...], items: list[Any], timeout: float | None) -> Plan:
+        collection, op = request[1:3]
+        key = f"{self.db_name}/{collection}"
+        vectors = () if op in DELETE_OPS else self._float_vectors.get(key)
+        while True:
+            # Until the daemon has said which fields are float vectors, rows are not worth sending.
+            payload = b"" if vectors is None else pack_items(items, vectors)
+            try:
+                return Receipt(*(yield Call("write", (*request, vectors), payload, None, timeout)))
+            except Repack as repack:
+                vectors = self._float_vectors[key] = tuple(repack.fields)
+
+    # Waiting
+
+    def wait(self, receipt: Receipt, timeout: float | None = None) -> Written:
+        """The receipt with its `state`, once that is not "pending" or `timeout` has passed."""
+
+        def plan() -> Plan:
+            arguments = {"lane": receipt.lane, "seq": receipt.seq}
+            state, reason = yield Call("wait", arguments, wait_s=self._or_default(timeout))
+            return replace(receipt, state=state, reason=reason)
+
+        written: Written = self._run(plan())
+        return written
+
+    def flush(self, timeout: float | None = None) -> Done:
+        """Wait until no earlier write, from any client, is pending. Raises `TimeoutError`."""
+
+        def plan() -> Plan:
+            if problem := (yield Call("flush", {}, wait_s=self._or_default(timeout))):
+                raise TimeoutError(problem)
+
+        done: Done = self._run(plan())
+        return done
+
+    def status(self) -> Report:
+        """The same dict as `milvus-queue status --json`."""
+        report: Report = self._run(ask(Call("status", {})))
+        return report
+
+    def _or_default(self, timeout: float | None) -> float:
+        return self.timeout if timeout is None else timeout
+
+    # Reads
+
+    def get(
+        self,
+        collection_name: str,
+        ids: Any,
+        output_fields: Sequence[str] | None = None,
+        timeout: float | None = None,
+        partition_names: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Found:
+        """The rows with these ids, or a `Degraded`."""
+        read = {
+            "ids": as_list(ids),
+            "output_fields": output_fields,
+            "partition_names": partition_names,
+        }
+        return self._read("get", collection_name, timeout, read, options)
+
+    def query(
+        self,
+        collection_name: str,
+        filter: str = "",
+        output_fields: Sequence[str] | None = None,
+        timeout: float | None = None,
+        ids: Any = None,
+        partition_names: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Found:
+        """The rows that match, or a `Degraded`."""
+        read = {
+            "filter": filter,
+            "ids": None if ids is None else as_list(ids),
+            "output_fields": output_fields,
+            "partition_names": partition_names,
+        }
+        return self._read("query", collection_name, timeout, read, options)
+
+    def search(
+        self,
+        collection_name: str,
+        data: Any,
+        filter: str = "",
+        limit: int = 10,
+        output_fields: Sequence[str] | None = None,
+        search_params: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        partition_names: Sequence[str] | None = None,
+        anns_field: str | None = None,
+        **options: Any,
+    ) -> Found:
+        """A list of hits for each vector or text in `data`, or a `Degraded`."""
+        read = {
+            "data": as_list(data),
+            "filter": filter,
+            "limit": limit,
+            "output_fields": output_fields,
+            "search_params": search_params,
+            "partition_names": partition_names,
+            "anns_field": anns_field,
+        }
+        return self._read("search", collection_name, timeout, read, options)
+
+    def _read(
+        self,
+        operation: str,
+        collection: str,
+        timeout: float | None,
+        read: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Found:
+        named = ("limit", "filter_params", "consistency_level", "namespace")
+        read |= {name: options.pop(name) for name in named if name in options}
+        given = {name: value for name, value in read.items() if value is not None}
+
+        def plan() -> Plan:
+            arguments = {"operation": operation, "database": self.db_name, "collection": collection}
+            try:
+                payload = pack(given | {"options": options})
+            except (TypeError, ValueError, OverflowError) as error:
+                raise InvalidRequest(f"cannot {operation} {collection}: {error}") from None
+            try:
+                return (yield Call("read", arguments, payload, self._or_default(timeout)))
+            except MilvusAway as away:
+                return Degraded(**away.degraded)
+
+        found: Found = self._run(plan())
+        return found
+
+
+def ask(call: Call) -> Plan:
+    return (yield call)
+
+
+def _field_ops(given: Mapping[str, Any] | None) -> dict[str, str] | None:
+    """Takes names such as "array_append", and what pymilvus's `FieldOp` makes."""
+    if not given:
+        return None
+    numbered = dict(enumerate(_FIELD_OP_NAMES))
+    names = {
+        field: numbered.get(getattr(op, "op", -1), str(op).upper()) for field, op in given.items()
+    }
+    return {field: name for field, name in names.items() if name != "REPLACE"} or None
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: v.tolist() if hasattr(v, "tolist") else v for name, v in values.items()}
