@@ -1,0 +1,33 @@
+"""An event loop whose time jumps to the next timer, so that days pass in moments."""
+
+import asyncio
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    def __init__(self):
+        super().__init__()
+        self._now = 0.0
+        self._selector = self
+        # Far above a float's rounding after days, or a timer could be due and never fire.
+        self._clock_resolution = 1e-7
+
+    def time(self):
+        return self._now
+
+    def select(self, timeout):
+        if timeout is None:
+            raise AssertionError("every task is waiting, and no timer is set")
+        # Work takes a little time too, so code that spins cannot stop the clock.
+        self._now += max(timeout, 1e-6)
+        return ()
+
+    def _process_events(self, events):
+        """There is no I/O."""
+
+    def _write_to_self(self):
+        """There is no other thread to be woken by."""
+
+
+def simulate(coroutine):
+    with asyncio.Runner(loop_factory=VirtualLoop, debug=False) as runner:
+        return runner.get_loop().run_until_complete(coroutine)
