@@ -3,7 +3,8 @@
     magic | version | index size | index checksum | index | body | body | ...
 
 The index is msgpack and holds every record's head, so a replay never touches a body. Each body
-has its own checksum, so one damaged body costs one record.
+has its own checksum, so one damaged body costs one record. The first four fields keep their
+meaning in every version of the format.
 """
 
 import struct
@@ -82,16 +83,18 @@ def decode(value: bytes | memoryview) -> Commit:
     except struct.error:
         raise Damaged("a commit is cut short") from None
     index = value[_PREFIX.size : _PREFIX.size + size]
-    # The version seeds the checksum, which tells a later format from a flipped version byte.
-    sound = checksum(index, FORMAT_VERSION) == expected
-    if magic == MAGIC and version != FORMAT_VERSION and not sound:
+    # The version seeds the checksum, which tells a later format from a damaged version field.
+    if magic != MAGIC or checksum(index, version) != expected:
+        raise Damaged("a commit's index fails its checksum")
+    if version != FORMAT_VERSION:
         raise UnknownFormat(
             f"the journal has format version {version} and this release reads {FORMAT_VERSION}; "
             "run the release that wrote it"
         )
-    if not sound or magic != MAGIC or version != FORMAT_VERSION:
-        raise Damaged("a commit's index fails its checksum")
-    return Commit(*msgpack.unpackb(index, use_list=False))
+    try:
+        return Commit(*msgpack.unpackb(index, use_list=False, strict_map_key=False))
+    except (ValueError, TypeError):
+        raise Damaged("a commit's index cannot be decoded") from None
 
 
 def offsets(value: bytes | memoryview, commit: Commit) -> list[int]:

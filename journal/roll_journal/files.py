@@ -1,5 +1,6 @@
 """File operations that survive a power cut, and the lock on a journal's directory."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -7,7 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from roll_journal.errors import Locked
+from roll_journal.errors import CommitFailed, JournalError, Locked, NoSpace
+
+
+def failure(what: str, error: Exception) -> JournalError:
+    """The error to raise when a write to disk has failed with `error`."""
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return (NoSpace if full else CommitFailed)(f"{what}: {error}")
 
 
 def sync(path: Path) -> None:
@@ -66,19 +73,23 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def lock(directory: Path, *, sign: bool) -> BinaryIO:
-    """Take the journal's lock, which lasts until the returned file is closed."""
-    file = open_private(directory / "lock")
+@contextmanager
+def lock(directory: Path, *, sign: bool) -> Iterator[int]:
+    """Lock the directory itself, which removing a file cannot undo. Gives its descriptor."""
+    descriptor, signature = os.open(directory, os.O_RDONLY | os.O_DIRECTORY), directory / "pid"
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        with file:
-            writer = file.read().strip().decode(errors="replace") or "unknown"
-        raise Locked(
-            f"{directory} is already in use (its last writer was process {writer}); "
-            "stop that process or choose another directory"
-        ) from None
-    if sign:
-        with suppress(OSError):  # only a courtesy, so a full disk must not fail the lock
-            os.pwrite(file.fileno(), str(os.getpid()).encode().ljust(16), 0)
-    return file
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            writer = signature.read_text(errors="replace").strip() if signature.exists() else ""
+            raise Locked(
+                f"{directory} is already in use (its last writer was process "
+                f"{writer or 'unknown'}); stop that process or choose another directory"
+            ) from None
+        if sign:
+            # Only a courtesy, so a full disk must not fail the lock.
+            with suppress(OSError), open_private(signature) as file:
+                file.write(str(os.getpid()).encode().ljust(16))
+        yield descriptor
+    finally:
+        os.close(descriptor)

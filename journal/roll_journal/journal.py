@@ -3,7 +3,7 @@
 DIRECTORY/segments/   the segments; each begins with a checkpoint
 DIRECTORY/checkpoint  a copy of the latest checkpoint, which also proves which segment is newest
 DIRECTORY/reserve     disk space that is given up when the disk fills
-DIRECTORY/lock
+DIRECTORY/pid         the last process that wrote
 """
 
 import os
@@ -11,7 +11,7 @@ import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import lmdb
@@ -70,7 +70,8 @@ class Journal:
     ) -> None:
         if not readonly:
             files.make_directory(directory / "segments")
-        self._lock = files.lock(directory, sign=not readonly)
+        self._lock = ExitStack()
+        self._descriptor = self._lock.enter_context(files.lock(directory, sign=not readonly))
         self.directory, self.cycle, self.clock = directory, cycle, clock
         self.shelf = Shelf(directory / "segments")
         self.identity = uuid.uuid4().hex
@@ -78,6 +79,7 @@ class Journal:
         self._live: LiveSegment | None = None
         self._period = 0  # the live segment's, counted from the epoch
         self._last_time = 0.0
+        self._reserve_owed = 0  # bytes that the reserve lacks
 
     # Reading
 
@@ -149,7 +151,10 @@ class Journal:
             self._live = LiveSegment(newest.path)
             self.shelf.put(self._live)
             now = self.clock()
-            current = newest.period == self.cycle.period(now)
+            # Unless the copy names this segment, its removal would go unnoticed; a roll mends that.
+            copy = _checkpoint_copy(self.directory)
+            named = copy and copy[0].first == newest.first
+            current = named and newest.period == self.cycle.period(now)
             self._period = int(now // self.cycle.seconds) if current else -1
         for draft in self.shelf.directories[0].glob(".*.draft"):
             draft.unlink()
@@ -170,10 +175,14 @@ class Journal:
         path = self.shelf.directories[0] / segment_name(self.cycle.period(now), self.end)
         entry = (self.identity, checkpoint)
         value = codec.encode(self.end, self.end + 1, now, Kind.CHECKPOINT, [entry])
-        try:
-            self._using_reserve(lambda: self._start_segment(path, value))
-        except (OSError, lmdb.Error) as error:
-            raise NoSpace(f"cannot start segment {path}: {error}") from None
+
+        def start() -> None:
+            try:
+                self._start_segment(path, value)
+            except (OSError, lmdb.Error) as error:
+                raise files.failure(f"cannot start segment {path}", error) from None
+
+        self._using_reserve(start)
         self._period, self._last_time = int(now // self.cycle.seconds), now
         self._keep_reserve()
 
@@ -181,6 +190,7 @@ class Journal:
         # All that needs space comes before the seal, so a full disk leaves the old segment usable.
         files.make_directory(path.parent)
         segment = LiveSegment(path, draft=True)
+        published = False
         try:
             segment.append(self.end, value)
             with files.replacing(self.directory / "checkpoint") as copy:
@@ -188,10 +198,14 @@ class Journal:
                 copy.flush()
                 self._seal()
                 segment.publish()
-        except BaseException:
-            segment.abandon()
-            path.unlink(missing_ok=True)  # nothing but its checkpoint is in it
-            raise
+                published = True
+        except OSError:
+            if not published:  # after that the copy may name it, so the roll stands
+                raise
+        finally:
+            if not published:
+                segment.abandon()
+                path.unlink(missing_ok=True)  # nothing but its checkpoint is in it
         self._live = segment
         self.shelf.put(segment)
         self.end += 1
@@ -254,8 +268,8 @@ class Journal:
         finally:
             live.abandon()
             sealed = Segment(live.path)
-            sealed.trusted = True
             self.shelf.put(sealed)
+        sealed.trust()
 
     def close(self, checkpoint: bytes | None = None) -> None:
         """With a checkpoint, seal the live segment, so that the next start replays nothing."""
@@ -265,7 +279,7 @@ class Journal:
                 entry = (self.identity, checkpoint)
                 with files.replacing(self.directory / "checkpoint") as copy:
                     copy.write(codec.encode(self.end, self.end, self.clock(), Kind.SEAL, [entry]))
-        except OSError:
+        except (OSError, lmdb.Error):
             pass  # every record is already synced; the next start replays them instead
         finally:
             if self._live:
@@ -276,23 +290,28 @@ class Journal:
     # Disk space
 
     def free_bytes(self) -> int:
-        space = os.fstatvfs(self._lock.fileno())
-        return space.f_bavail * space.f_frsize
+        """What new records may take. Space that belongs in the reserve does not count."""
+        space = os.fstatvfs(self._descriptor)
+        return max(space.f_bavail * space.f_frsize - self._reserve_owed, 0)
+
+    def _reserve_bytes(self) -> int:
+        return min(RESERVE_BYTES, shutil.disk_usage(self.directory).total // 16)
 
     def _keep_reserve(self) -> None:
-        disk = shutil.disk_usage(self.directory)
-        size = min(RESERVE_BYTES, disk.total // 16)
-        if disk.free > 3 * size:
-            with suppress(OSError), files.open_private(self.directory / "reserve") as reserve:
+        size, path = self._reserve_bytes(), self.directory / "reserve"
+        if shutil.disk_usage(self.directory).free > 3 * size:
+            with suppress(OSError), files.open_private(path) as reserve:
                 os.posix_fallocate(reserve.fileno(), 0, size)
+        self._reserve_owed = max(size - (path.stat().st_size if path.exists() else 0), 0)
 
     def _using_reserve(self, write: Callable[[], None]) -> None:
         try:
             write()
-        except (NoSpace, OSError, lmdb.Error):
+        except NoSpace:
             reserve = self.directory / "reserve"
             if not reserve.exists():
                 raise
+            self._reserve_owed = self._reserve_bytes()
             reserve.unlink()
             files.sync(self.directory)  # some file systems free the blocks only then
             write()

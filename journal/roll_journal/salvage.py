@@ -81,18 +81,25 @@ def _sound_commits(path: Path, first: int, end: int) -> Iterator[tuple[Commit, b
     if path.stat().st_size == 0:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        found: dict[int, tuple[Commit, int, int]] = {}
+        found: dict[int, tuple[tuple[float, int], Commit, int, int]] = {}
         start = data.find(codec.MAGIC)
         while start >= 0:
-            size = 1
+            step = 1
             with suppress(Damaged, UnknownFormat), memoryview(data)[start:] as value:
                 commit = codec.decode(value)
                 if commit.kind != Kind.SEAL and first <= commit.first < commit.end <= end:
                     size = codec.offsets(value, commit)[-1]
-                    # A freed page can hold an attempt that failed; the later one was acknowledged.
-                    rival = found.get(commit.first)
-                    if rival is None or rival[0].time <= commit.time:
-                        found[commit.first] = Commit(*commit[:4]), start, size
-            start = data.find(codec.MAGIC, start + size)
-        for _, (commit, start, size) in sorted(found.items()):
+                    # Freed pages hold copies, and attempts that failed before the one that counts.
+                    merit = commit.time, (sound := _sound_bodies(value, commit))
+                    if commit.first not in found or found[commit.first][0] <= merit:
+                        found[commit.first] = merit, Commit(*commit[:4]), start, size
+                    # Other commits may have been written over the end of a stale copy.
+                    step = size if sound == len(commit.heads) else 1
+            start = data.find(codec.MAGIC, start + step)
+        for _, (_, commit, start, size) in sorted(found.items()):
             yield commit, data[start : start + size].ljust(size, b"\0")
+
+
+def _sound_bodies(value: memoryview, commit: Commit) -> int:
+    starts, places = codec.offsets(value, commit), range(len(commit.heads))
+    return sum(codec.record(value, commit, starts, place).body is not None for place in places)

@@ -10,6 +10,7 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import lmdb
 from lmdb.verify import VerifyError, verify
@@ -23,8 +24,17 @@ SEAL_BYTES = 4096
 MAP_BYTES = 8 << 30  # address space only; far above a segment's size, so it is never resized
 _COMMITS_PER_TRANSACTION = 256
 
-# In each of LMDB's two meta pages: the page size, and further on the transaction id.
-_META = struct.Struct("=40xI100xQ")
+_META = struct.Struct("=40xI48xH26xQ8xQQ")
+
+
+class _Meta(NamedTuple):
+    """What is checked of each of LMDB's two meta pages."""
+
+    page_size: int
+    flags: int
+    entries: int
+    last_page: int
+    transaction: int
 
 
 def key(seq: int) -> bytes:
@@ -54,7 +64,7 @@ class Segment:
             raise ValueError(f"{path} is not named like a segment")
         self.path = path
         self.period, self.first = parsed
-        self.trusted = False  # its structure is known to be safe for the engine to follow
+        self._trusted: tuple[int, ...] = ()  # the version of the file whose structure is sound
         self._environment: lmdb.Environment | None = None
         self._last_read: tuple[Commit, list[int]] = Commit(0, 0, 0, Kind.LOST), []
 
@@ -93,10 +103,11 @@ class Segment:
             cursor = transaction.cursor()
             if not _seek(cursor, seq):
                 raise self._damage(f"record {seq} is missing")
-            for value in cursor.iternext(keys=False):
+            for stored_key, value in cursor.iternext():
                 try:
                     commit = self._decode(value, seq)
-                    if commit.first > seq or (found and commit.first < seq):
+                    misplaced = commit.first > seq or (found and commit.first < seq)
+                    if misplaced or int.from_bytes(stored_key) != commit.first:
                         raise self._damage(f"record {seq} is missing")
                 except Damaged:
                     if found:
@@ -122,7 +133,7 @@ class Segment:
                     starts = codec.offsets(value, commit)
                     self._last_read = commit, starts
             if value is None or not 0 <= seq - commit.first < len(commit.heads):
-                raise Damaged(f"record {seq} is not in the journal: it was removed or lost")
+                raise Damaged(f"record {seq} is not in {self.path}: it was removed or lost")
             if not body:
                 return Record(seq, commit.time, commit.heads[seq - commit.first], b"")
             return codec.record(value, commit, starts, seq - commit.first)
@@ -132,32 +143,46 @@ class Segment:
             self._environment.close()
             self._environment = None
 
-    def check_structure(self) -> None:
+    def trust(self) -> None:
+        """Spare the file the check of its structure for as long as it does not change."""
+        self._trusted = self._version()
+
+    def _version(self) -> tuple[int, ...]:
+        stat = self.path.stat()
+        return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+    def _check_structure(self) -> None:
         """LMDB has no page checksums and follows a bad pointer to a crash, so look first."""
         try:
+            if (version := self._version()) == self._trusted:
+                return
             problems = verify(str(self.path))  # type: ignore[no-untyped-call]
             with self.path.open("rb") as file:
-                page_size, even = _META.unpack(file.read(_META.size))
-                file.seek(page_size)
-                _, odd = _META.unpack(file.read(_META.size))
+                even = _Meta(*_META.unpack(file.read(_META.size)))
+                file.seek(even.page_size)
+                odd = _Meta(*_META.unpack(file.read(_META.size)))
+                size = file.seek(0, os.SEEK_END)
         except FileNotFoundError:
             raise self._damage("the file was removed") from None
         except (VerifyError, struct.error) as error:
             raise self._damage(str(error)) from None
         if problems:
             raise self._damage(problems[0])
-        with open_environment(self.path, readonly=True) as environment:
-            commits = environment.stat()["entries"]
-        # A wrong transaction id makes LMDB fall back, in silence, to the commit before the last.
-        if commits == 0 or {even, odd} != {commits, commits - 1}:
+        # Each transaction adds one entry. A wrong id would make LMDB fall back, in silence, to the
+        # commit before the last.
+        if abs(even.transaction - odd.transaction) != 1 or any(
+            meta.flags or meta.entries != meta.transaction for meta in (even, odd)
+        ):
             raise self._damage("its meta pages disagree with its contents")
-        self.trusted = True
+        # `verify` reads only the first page of a long value.
+        if size < (max(even.last_page, odd.last_page) + 1) * even.page_size:
+            raise self._damage("the file is cut short")
+        self._trusted = version
 
     def _begin(self) -> lmdb.Transaction:
         try:
             if self._environment is None:
-                if not self.trusted:
-                    self.check_structure()
+                self._check_structure()
                 self._environment = open_environment(self.path, readonly=True)
             return self._environment.begin(buffers=True)
         except lmdb.Error as error:

@@ -1,6 +1,5 @@
 """The segment that is being written."""
 
-import errno
 import os
 import shutil
 from pathlib import Path
@@ -22,19 +21,23 @@ class LiveSegment(Segment):
 
     def __init__(self, path: Path, *, draft: bool = False, sync: bool = True) -> None:
         super().__init__(path)
-        self.trusted = True
         self._sync = sync
         self._draft = files.draft_of(path) if draft else None
         self._file = files.open_private(self._draft or path)
-        self._allocated = os.fstat(self._file.fileno()).st_size
         self.used_bytes = 0
         try:
+            if draft:
+                # LMDB wants an empty file, and may report a full disk as any other I/O error.
+                self._allocate(_TREE_BYTES)
+                self._file.truncate(0)
             self._open()
         except BaseException:
             self.abandon()
             raise
 
     def _open(self) -> None:
+        self._opened = os.fstat(self._file.fileno())
+        self._allocated = self._opened.st_size
         self._writable = self._environment = open_environment(
             self._draft or self.path, readonly=False, sync=self._sync
         )
@@ -61,8 +64,7 @@ class LiveSegment(Segment):
         try:
             os.posix_fallocate(self._file.fileno(), self.used_bytes, size - self.used_bytes)
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            raise (NoSpace if full else CommitFailed)(f"cannot grow {self.path}: {error}") from None
+            raise files.failure(f"cannot grow {self.path}", error) from None
         self._allocated = size
 
     def append(self, first: int, value: bytes) -> None:
@@ -82,7 +84,11 @@ class LiveSegment(Segment):
 
     @property
     def unlinked(self) -> bool:
-        return os.fstat(self._file.fileno()).st_nlink == 0
+        """Whether its name no longer leads to this file: it was removed, moved or replaced."""
+        try:
+            return not os.path.samestat(self.path.stat(), self._opened)
+        except FileNotFoundError:
+            return True
 
     def restore(self) -> None:
         """Put the file back under its name. LMDB would go on committing to an unlinked one."""

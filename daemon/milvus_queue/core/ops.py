@@ -32,6 +32,7 @@ class Op(IntEnum):
         return self.name.lower().replace("_", "-")
 
 
+_LAST_OP = max(Op).value
 WHOLE_ROW_OPS = frozenset({Op.UPSERT, Op.INSERT})
 DELETE_OPS = frozenset({Op.DELETE, Op.FILTER_DELETE})
 
@@ -90,8 +91,16 @@ class Write(NamedTuple):
     def unpack(cls, body: bytes) -> "Write":
         """Raises ValueError or TypeError if `body` is not a write."""
         write = cls(*msgpack.unpackb(body, strict_map_key=False, ext_hook=_floats))
-        if type(write.items) is not list or not Op.UPSERT <= write.op <= Op.FILTER_DELETE:
+        op, partition, namespace, field_ops, _, _, vectors, items = write
+        if not (type(op) is int and 0 <= op <= _LAST_OP and type(items) is list and items):
             raise ValueError("it has no op or no items")
+        if not (
+            type(partition) is str
+            and type(vectors) is dict
+            and (namespace is None or type(namespace) is str)
+            and (field_ops is None or type(field_ops) is dict)
+        ):
+            raise ValueError("one of its options has the wrong type")
         return write
 
 
@@ -116,7 +125,7 @@ def unpack_items(payload: bytes) -> list[Any]:
         items = msgpack.unpackb(
             payload,
             strict_map_key=False,
-            max_array_len=limits.CALL_ROWS,
+            max_array_len=min(limits.CALL_ROWS, len(payload)),  # room is made before it is filled
             max_map_len=limits.CALL_ROWS,
             max_ext_len=0,
             list_hook=hook,
@@ -124,8 +133,8 @@ def unpack_items(payload: bytes) -> list[Any]:
         )
     except (ValueError, TypeError) as error:
         raise InvalidWrite.at(
-            f"the rows cannot be decoded ({error or 'nested too deeply'}); a call is msgpack and "
-            f"holds at most {limits.CALL_ROWS:,} rows, nested at most {limits.JSON_DEPTH} deep"
+            f"the rows cannot be decoded ({str(error) or type(error).__name__}); a call is msgpack "
+            f"and holds at most {limits.CALL_ROWS:,} rows, nested at most {limits.JSON_DEPTH} deep"
         ) from None
     if type(items) is not list:
         raise InvalidWrite.at("the rows must be a list")

@@ -18,6 +18,7 @@ from milvus_queue.core.errors import InvalidWrite, QueueError
 MAGIC = b"MQ01"
 HEAD_BYTES = 1 << 20
 REPLY_BYTES = 1 << 30
+_TEXT_CHARACTERS = 32_768
 _PREFIX = struct.Struct("<4sII")
 
 
@@ -53,7 +54,9 @@ def encode_reply(value: object) -> bytes:
 
 
 def encode_error(error: QueueError) -> bytes:
-    return encode_head(type(error).__name__, (str(error)[:65536], vars(error)), 0)
+    """Text is cut short, since it may quote a caller's and must fit in a head."""
+    details = {k: v[:_TEXT_CHARACTERS] if type(v) is str else v for k, v in vars(error).items()}
+    return encode_head(type(error).__name__, (str(error)[:_TEXT_CHARACTERS], details), 0)
 
 
 def decode_reply(frame: Frame) -> Any:

@@ -38,11 +38,14 @@ class Files:
 
     def _scan(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         for folder, folders, names in os.walk(self._directory, topdown=False):
+            entries: list[object] = [*folders]
             for path in (f"{folder}/{name}" for name in names):
                 with suppress(FileNotFoundError):
                     stat = os.stat(path)  # noqa: PTH116 - twice as fast, on every pass
+                    entries.append((path, stat.st_ino))  # a rename can leave the names the same
                     yield path, (stat.st_ino, stat.st_size, stat.st_mtime_ns)
-            yield folder, (hash((*folders, *names)),)
+            yield folder, (hash(frozenset(entries)),)
+        yield str(self._directory.parent), (self._directory.exists(),)
 
 
 def _fsync(path: str) -> None:

@@ -3,35 +3,41 @@
 import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Key
 
-_STRING = r""""(?:[^"\\\n\r]++|\\.)*+"|'(?:[^'\\\n\r]++|\\.)*+'"""
+_STRING = r""""(?:[^"\\\n\r]++|\\\r?[\s\S])*+"|'(?:[^'\\\n\r]++|\\\r?[\s\S])*+'"""
+_UNCLOSED = r"""["'][\s\S]*+"""  # takes all the rest, or each later quote would scan it again
+_TEMPLATE = r"\{\s*+\w++\s*+\}"
 _INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
 _TOKEN = re.compile(
     rf"""\s*+(?:
       (?P<string>(?:u8|[uULrR])?(?:{_STRING}))
-    | (?P<number>(?:[0-9]|\.[0-9])(?:[eEpP][+-]|[\w.])*+)
+    | (?P<number>0[xX][0-9a-fA-F.]++(?:[pP][+-]?[0-9]++)?
+        | 0[bB][01]++ | (?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)
     | (?P<word>\$?[^\W\d]\w*+|\$)
-    | (?P<template>\{{\s*+\w++\s*+\}})
+    | (?P<template>{_TEMPLATE})
     | (?P<mark>==|!=|<>|<=|>=|=~|!~|&&|\|\||\*\*|<<|>>|[-+*/%<>&|^~!=()\[\],])
-    | (?P<stray>\S))""",
+    | (?P<stray>{_UNCLOSED}|\S))""",
     re.VERBOSE,
 )
+_TEMPLATE_OR_TEXT = re.compile(f"(?P<template>{_TEMPLATE})|{_STRING}|{_UNCLOSED}")
 _KEY = re.compile(f"{_STRING}|{_INTEGER}")
 _KEYS = re.compile(
     rf"\s*+(\w++)\s*+(?:==\s*+({_KEY.pattern})"
     rf"|(?:in|IN)\s*+\[((?:\s*+(?:{_KEY.pattern})\s*+(?:,|(?=\])))*+)\s*+\])\s*+"
 )
-_ESCAPE = re.compile(r"\\(.)")
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 # Only these four: Lite refuses most other escapes, and every server takes raw UTF-8.
 _ESCAPED = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 
-_PREFIXES = {"-", "+", "~", "!", "not", "exists", "iso", "interval"}
+_CHECKED_TOKENS = 100_000  # the check holds up every other caller, so it reads no further
+_SIGNS = {"-", "+", "~", "!"}
 _WORD_OPERATORS = {"and", "or", "in", "like", "is"}
 _CONSTANTS = {"true", "false", "null", "$", "$meta"}
 _CLOSERS = {"(": ")", "[": "]"}
@@ -76,7 +82,7 @@ def fill_templates(text: str, values: Mapping[str, Any]) -> str:
             raise InvalidWrite.at(f"the filter uses {{{name:.80}}}, which has no value")
         return " " + literal(values[name])
 
-    return _TOKEN.sub(fill, text.rstrip()) if values else text
+    return _TEMPLATE_OR_TEXT.sub(fill, text) if values else text
 
 
 def check_filter(text: str, fields: Container[str] | None) -> None:
@@ -85,18 +91,18 @@ def check_filter(text: str, fields: Container[str] | None) -> None:
     It errs towards accepting, since Milvus's grammar grows: operands and operators must
     alternate, and brackets must balance.
     """
-    brackets: list[tuple[str, bool]] = []  # each one's closer, and whether it is inside a call
+    brackets: list[tuple[str, bool]] = []  # each one's closer, and whether any name may be in it
     wants_operand = True
     tokens = _tokens(text)
     last, (kind, token) = "", next(tokens)
-    for following in tokens:
+    for following in islice(tokens, _CHECKED_TOKENS):
         in_call = bool(brackets) and brackets[-1][1]
         word = token.lower() if kind in ("word", "mark") else ""
         if word in _CLOSERS:
             call = word == "(" and not wants_operand
             if call and not last.isidentifier():
                 raise _unparsable(text, f"an operator is missing before {token!r}")
-            brackets.append((_CLOSERS[word], in_call or call))
+            brackets.append((_CLOSERS[word], in_call or not wants_operand))  # or a subscript
             wants_operand = True
             if len(brackets) > limits.JSON_DEPTH:
                 raise _unparsable(text, f"it is nested more than {limits.JSON_DEPTH} deep")
@@ -106,21 +112,32 @@ def check_filter(text: str, fields: Container[str] | None) -> None:
                 raise _unparsable(text, f"{token!r} is out of place")
             wants_operand = False
         elif wants_operand:
-            if kind in ("mark", "stray", "template") and word not in _PREFIXES:
+            wants_operand = _is_prefix(word, *following)
+            if kind in ("mark", "stray", "template") and not wants_operand:
                 raise _unparsable(text, f"a value is missing before {token!r:.40}")
-            named = kind == "word" and word not in _PREFIXES | _CONSTANTS
+            named = kind == "word" and not wants_operand and word not in _CONSTANTS
             unknown = fields is not None and token not in fields
             if named and unknown and not in_call and following[1] != "(":
                 raise _unparsable(text, f"there is no field {token!r:.40}")
-            wants_operand = word in _PREFIXES and (following[0] != "mark" or len(word) < 4)
         elif word != "not" or following[1].lower() not in ("in", "like"):
             misplaced = (word == "=" and not in_call) or (word == "," and not brackets)
             if misplaced or not (kind == "mark" or word in _WORD_OPERATORS):
                 raise _unparsable(text, f"an operator is missing or wrong at {token!r:.40}")
             wants_operand = True
         last, (kind, token) = token, following
-    if wants_operand or brackets:
+    if kind == "end" and (wants_operand or brackets):
         raise _unparsable(text, "it ends too soon")
+
+
+def _is_prefix(word: str, next_kind: str, next_token: str) -> bool:
+    """A keyword of one release, or in one spelling, is a field's name in another."""
+    if word in ("iso", "interval"):
+        return next_kind == "string"
+    if word in ("not", "exists"):
+        if next_kind == "mark":
+            return next_token in _SIGNS or next_token in _CLOSERS
+        return next_kind != "end" and next_token.lower() not in _WORD_OPERATORS
+    return word in _SIGNS
 
 
 def _tokens(text: str) -> Iterator[tuple[str, str]]:

@@ -13,7 +13,7 @@ from milvus_queue.core.errors import OutcomeUnknown, QueueError, QueueFull
 from milvus_queue.core.records import Head
 from milvus_queue.service.ledger import Ledger
 from milvus_queue.service.signals import Heartbeat
-from roll_journal import Commit, CommitFailed, Entry, JournalError, NoSpace
+from roll_journal import Commit, Entry, JournalError, NoSpace
 
 log = structlog.get_logger()
 
@@ -37,6 +37,7 @@ class Committer:
         self._waiting: deque[_Submission] = deque()
         self._wake = asyncio.Event()
         self._slowness = 0.0  # the recent share of commits that were slow
+        self._roll_overdue = False
         self.idle = asyncio.Lock()  # held during a commit; hold it to roll or rescan the journal
         self.unsure = False  # a failed commit may be on disk, and the state may lack it
         self.error: str | None = None  # why the latest commit failed
@@ -89,7 +90,7 @@ class Committer:
         try:
             self._reread()
             if entries:
-                self._ledger.roll_if_due()
+                self._roll_if_due()
                 commit = await self._append(entries, size)
                 self._ledger.apply(commit)
                 seq = commit.first
@@ -104,6 +105,12 @@ class Committer:
             if not future.done():
                 future.set_exception(failure) if failure else future.set_result(seq)
             seq += len(submission)
+
+    def _roll_if_due(self) -> None:
+        error = self._ledger.roll_if_due()
+        if error and not self._roll_overdue:
+            log.error("the journal cannot roll, and stays in its segment", reason=str(error))
+        self._roll_overdue = bool(error)
 
     async def _append(self, entries: list[Entry], size: int) -> Commit:
         def timed() -> Commit:
@@ -133,6 +140,6 @@ class Committer:
                 f"{self.error}. {tips[0]}", depth=self._ledger.state.pending, tips=tips
             )
         self.error, self.unsure = f"a commit failed ({error})", True
-        with suppress(CommitFailed):
+        with suppress(JournalError):
             self._reread()
         return OutcomeUnknown(f"{self.error}; the write may be in the journal. Check the disk.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import structlog
 
+from milvus_queue.core import records
 from milvus_queue.core.errors import QueueError
 from milvus_queue.milvus.channel import Channel
 from milvus_queue.milvus.embedded import Embedded
@@ -133,6 +134,8 @@ class Daemon:
     async def _tally(self) -> None:
         with suppress(QueueError):  # the committer has reported it
             await self._queue.intake.tally()
+            if self._parts.committer.error:  # only a commit shows that the disk is well again
+                await self._parts.committer.record(records.rejected(0))
 
     def _status_from_thread(self) -> dict[str, Any]:
         async def status() -> dict[str, Any]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from milvus_queue.core.records import DISCARD
 from milvus_queue.core.state import State
-from roll_journal import Commit, Damaged, Entry, Gap, Kind, Log, NoSpace
+from roll_journal import Commit, Damaged, Entry, Gap, JournalError, Kind, Log, UnknownFormat
 
-_MALFORMED = (LookupError, TypeError, ValueError, OverflowError)
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
 
 class Ledger:
@@ -33,16 +33,21 @@ class Ledger:
         report = on_loss or _refuse
         checkpoint, commits = self.journal.replay(full=full)
         if checkpoint is not None:
-            self.state = State.restore(checkpoint)
+            self.state = _restore(checkpoint)
         start = None
+        gaps: list[Gap] = []
         for commit in commits:
             start = start or commit.first
             if commit.kind == Kind.LOST:
-                report(commit.gap)
-            self.apply(commit, DISCARD, report)
+                gaps.append(commit.gap)
+            elif commit.kind == Kind.CHECKPOINT and self._adopt_repair(commit.first):
+                gaps.clear()
+            self.apply(commit, DISCARD, gaps.append)
             self.replay_records += len(commit.heads)
             if on_progress:
                 on_progress(self.replay_records)
+        for gap in gaps:
+            report(gap)
         self.last = self.journal.end - 1
         unseen = self.state.needed(before=start or self.journal.end)
         for step in range(0, len(unseen), 100_000):
@@ -53,6 +58,14 @@ class Ledger:
             if on_progress:
                 on_progress(self.replay_records)
         self.replay_s = time.perf_counter() - started
+
+    def _adopt_repair(self, seq: int) -> bool:
+        """What a repair gave up is in no record, only in the checkpoint that it ends with."""
+        checkpoint = self.journal.read(seq).body
+        if checkpoint is None or (saved := _restore(checkpoint)).lost == self.state.lost:
+            return False
+        self.state = saved
+        return True
 
     def apply(
         self, commit: Commit, tag: str | None = None, on_loss: Callable[[Gap], None] | None = None
@@ -74,14 +87,16 @@ class Ledger:
         self.journal.roll(self.state.checkpoint())
         self.last = self.journal.end - 1
 
-    def roll_if_due(self) -> None:
+    def roll_if_due(self) -> JournalError | None:
+        """Returns what kept it from rolling, if appends can go on in the old segment."""
         if self.journal.due():
             try:
                 self.roll()
-            except NoSpace:
-                # With no room for a new segment, the old one may still have some.
+            except JournalError as error:
                 if not self.journal.writable:
                     raise
+                return error
+        return None
 
     def commit(self, entries: Sequence[Entry]) -> None:
         """For use before the daemon serves; after that, commits go through the `Committer`."""
@@ -94,6 +109,16 @@ class Ledger:
 
     def close(self) -> None:
         self.journal.close(self.state.checkpoint())
+
+
+def _restore(checkpoint: bytes) -> State:
+    try:
+        return State.restore(checkpoint)
+    except _MALFORMED as error:
+        raise UnknownFormat(
+            f"the journal's checkpoint is sound, but not one that this release reads ({error!r}); "
+            "run the release that wrote it"
+        ) from None
 
 
 def _refuse(gap: Gap) -> None:

@@ -19,6 +19,7 @@ log = structlog.get_logger()
 ARRIVING_BYTES = 192 << 20  # of frames that are not whole yet, over all connections
 STALL_S = 30.0  # a connection that sits mid-frame, or reads no reply, is closed after this
 _STALL_UNDER_PRESSURE_S = 1.0
+_ADMITTED = ("write", "read")  # only these count against a limiter, so only these bring a payload
 _CREDENTIALS = struct.Struct("3i")
 
 
@@ -171,6 +172,8 @@ class Connection(asyncio.Protocol):
     async def _answer(self, frame: wire.Frame | None) -> None:
         if frame is None:
             return  # only its sizes have arrived
+        if frame.payload and frame.name not in _ADMITTED:
+            raise InvalidWrite.at(f"malformed frame: a call of {frame.name!r:.40} has no payload")
         self.busy = frame.name or True
         try:
             reply = wire.encode_reply(await self._server.handle(frame, self.caller))

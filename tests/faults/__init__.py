@@ -1,0 +1,1 @@
+"""The daemon as a real process, under kills, power cuts, full disks, damage and rude clients."""

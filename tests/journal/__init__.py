@@ -1,0 +1,1 @@
+"""`roll_journal` on its own."""
