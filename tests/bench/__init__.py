@@ -1,0 +1,1 @@
+"""`make bench`: the queue and its peers, in one run."""

@@ -1,0 +1,30 @@
+import logging
+import os
+import platform
+from itertools import chain
+
+import click
+
+from tests.bench import accepting, delivering, port, report, restarting, wide
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--rounds", default=3, show_default=True)
+@click.option("--chart", type=click.Path(), help="Draw the ratios into this SVG file.")
+def main(names, rounds, chart):
+    """Run the works with these NAMES, or all of them. Figures are median (least-most)."""
+    logging.disable()  # pymilvus logs a traceback for each degraded read
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    done = []
+    for work in chain(*(part.works() for part in (accepting, delivering, restarting, port, wide))):
+        if not names or work.name in names:
+            work.run(rounds)
+            work.print()
+            done.append(work)
+    if chart:
+        report.chart(done, chart)
+
+
+if __name__ == "__main__":
+    main()

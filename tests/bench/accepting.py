@@ -1,0 +1,108 @@
+"""How fast a write is acknowledged."""
+
+import shutil
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+from statistics import median
+
+from milvus_queue import Client
+from tests.bench import servers, writers
+from tests.bench.report import OURS, Target, Work
+
+SECONDS = 2
+QUEUES = {
+    OURS: servers.queue_alone,
+    "Redis": servers.redis,
+    "huey": servers.huey,
+    "persist-queue": servers.persist_queue,
+}
+
+
+def _slow_disk(syncs_a_commit):
+    """Holds each sync up for 5 ms, as a network disk would.
+
+    LMDB's second sync is a write to an O_DSYNC descriptor, so its delay is added to the first.
+    """
+    delay = f"inject=fdatasync:delay_exit={5000 * syncs_a_commit}"
+    return [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        "/dev/null",
+        "-e",
+        "fdatasync",
+        "-e",
+        delay,
+    ]
+
+
+def _round(server, processes, rows_a_call):
+    with server() as (connect, address):
+        timings = writers.run(
+            connect, address, processes=processes, rows_a_call=rows_a_call, seconds=SECONDS
+        )
+    return {
+        "rows/s": len(timings.latencies) * rows_a_call / (timings.ended - timings.started),
+        "ms median": timings.quantile_ms(0.5),
+        "ms p99": timings.quantile_ms(0.99),
+    }
+
+
+def _contenders(queues, processes, rows_a_call=1):
+    return {
+        name: partial(_round, server, processes, rows_a_call) for name, server in queues.items()
+    }
+
+
+def _slow_disk_with_status():
+    waits, done = [], threading.Event()
+
+    @contextmanager
+    def watched():
+        with servers.queue_alone(_slow_disk(2)) as (connect, socket), Client(socket) as client:
+
+            def ask():
+                while not done.wait(0.05):
+                    started = time.monotonic()
+                    if client.status()["pending"] > 100:
+                        waits.append(time.monotonic() - started)
+
+            asking = threading.Thread(target=ask)
+            asking.start()
+            yield connect, socket
+            done.set()
+            asking.join()
+
+    return _round(watched, 32, 1) | {"ms for status": median(waits) * 1000}
+
+
+def works():
+    yield Work(
+        "many",
+        "32 processes, one row a call",
+        _contenders(QUEUES, 32),
+        [Target("rows/s", 2), Target("ms p99", 1, ("Redis",))],
+    )
+    more = {f"{OURS}, draining": servers.queue_draining, "pymilvus": servers.pymilvus}
+    yield Work(
+        "one",
+        "One writer, one row a call",
+        _contenders(QUEUES | more, 1),
+        [
+            Target("ms median", 4, ("pymilvus",)),
+            Target("ms median", 4, ("pymilvus",), f"{OURS}, draining"),
+            Target("ms median", 1, ("Redis",)),
+        ],
+    )
+    yield Work(
+        "bulk", "4 processes, 256 rows a call", _contenders(QUEUES, 4, 256), [Target("rows/s", 2)]
+    )
+    if shutil.which("strace"):
+        slow = {OURS: _slow_disk_with_status} | _contenders(
+            {"Redis": partial(servers.redis, _slow_disk(1))}, 32
+        )
+        yield Work("slow-disk", "32 processes, and a sync takes 5 ms", slow)

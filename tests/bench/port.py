@@ -1,0 +1,80 @@
+"""Unmodified pymilvus through the port, beside the same calls straight to Lite."""
+
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from statistics import median
+
+from grpc import RpcError
+
+from tests.bench import rows, servers
+from tests.bench.report import OURS, Target, Work
+from tests.bench.rows import COLLECTION
+
+DIRECT = "pymilvus direct"
+
+
+def _median_ms(call, arguments):
+    times = []
+    for argument in arguments:
+        started = time.perf_counter()
+        call(argument)
+        times.append(time.perf_counter() - started)
+    return median(times) * 1000
+
+
+@contextmanager
+def _client(through_port):
+    with servers.lite() as milvus:
+        if not through_port:
+            yield milvus.admin, milvus
+            return
+        with servers.daemon(milvus, port=True) as daemon:
+            yield daemon.milvus_client(), milvus
+
+
+def _upserts(through_port, rows_a_call, calls):
+    """The drain is running, so Lite takes the same rows in both cases."""
+    made = rows.make(rows_a_call * calls, lists=True)
+    batches = [made[start : start + rows_a_call] for start in range(0, len(made), rows_a_call)]
+    with _client(through_port) as (client, _):
+        return {"ms": _median_ms(partial(client.upsert, COLLECTION), batches)}
+
+
+def _reads():
+    with _client(True) as (client, milvus):
+        client.upsert(COLLECTION, rows.make(100, lists=True))
+        ids = [[f"0-{n % 100}"] for n in range(500)]
+        forwarded, direct = (
+            _median_ms(partial(c.get, COLLECTION), ids) for c in (client, milvus.admin)
+        )
+        milvus.kill()
+
+        def degraded(keys):
+            with suppress(RpcError):
+                client.get(COLLECTION, keys)
+                raise AssertionError("the read was answered")
+
+        return {
+            "ms direct": direct,
+            "ms more": forwarded - direct,
+            "ms degraded": _median_ms(degraded, ids[:50]),
+        }
+
+
+def works():
+    for name, title, size, calls, ratio in (
+        ("port-one", "The port: a single-row upsert", 1, 1500, 1.5),
+        ("port-bulk", "The port: a 1,000-row upsert", 1000, 12, 3),
+    ):
+        contenders = {
+            OURS: partial(_upserts, True, size, calls),
+            DIRECT: partial(_upserts, False, size, calls),
+        }
+        yield Work(name, title, contenders, [Target("ms", ratio)])
+    yield Work(
+        "port-read",
+        "The port: a read with nothing pending, and a degraded one",
+        {OURS: _reads, "the target": lambda: {"ms more": 1, "ms degraded": 100}},
+        [Target("ms more", 1), Target("ms degraded", 1)],
+    )
