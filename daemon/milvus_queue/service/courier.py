@@ -1,17 +1,17 @@
 """One lane's passes: each sends one run, and records how it ended."""
 
 from dataclasses import dataclass, field
+from math import inf
 
 import structlog
 
 from milvus_queue.core import records
 from milvus_queue.core.circuit import backoff_s
 from milvus_queue.core.errors import InvalidWrite, QueueError
-from milvus_queue.core.fold import Origin
 from milvus_queue.core.records import Refusal
 from milvus_queue.milvus.consistency import Delivered
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.service.delivery import Delivery
+from milvus_queue.service.delivery import Delivery, Suspects
 from milvus_queue.service.parts import Parts
 from milvus_queue.service.run import Run, RunReader
 from milvus_queue.service.sender import Sender
@@ -39,7 +39,7 @@ class Courier:
     failing_since: float = 0.0
     _batch_bytes: int = BATCH_BYTES
     _apart_until: int = 0  # up to this write, those that are sent once do not share a request
-    _suspects: dict[Origin, float] = field(default_factory=dict)
+    _suspects: Suspects = field(default_factory=dict)
 
     @property
     def part(self) -> str:
@@ -52,17 +52,32 @@ class Courier:
             return 0.0
         return self.parts.link.safe_at(self.late_since, self.parts.timeout_s)
 
-    def has_doubt(self) -> bool:
-        """Writes that are sent once were in flight, and how that ended was never recorded."""
+    def gives_way(self) -> bool:
+        """Whether all that it could do is send, and another lane of its collection goes first."""
         lane = self.parts.state.lanes.get(self.lane)
-        return bool(lane and lane.flight and lane.flight.once)
+        if not lane or not lane.seqs or lane.late or lane.flight:
+            return False
+        return lane.seqs[0] >= self._others_first()
 
-    async def make_pass(self) -> None:
-        """The caller holds the lane's turn to send."""
+    def allowed_at(self) -> float:
+        parts = self.parts
+        lane = parts.state.lanes.get(self.lane)
+        if lane and lane.flight and lane.flight.once:
+            return 0.0  # declaring those writes in doubt needs nothing of Milvus
+        if not lane or not parts.link.up or parts.is_paused(self.lane) or self.gives_way():
+            return inf
+        return self.quiet_until()
+
+    async def make_pass(self, turn: str) -> None:
+        """The caller holds the lane's turn to send, and that of the collection called `turn`."""
         parts = self.parts
         self.hurried = False
         try:
-            more = await self._pass()
+            # A commit that failed may yet turn out to hold a pause, or the end of the last pass.
+            await parts.committer.settle()
+            if self.allowed_at() > parts.now():
+                return
+            more = await self._pass(turn)
         except Fault as fault:
             self._back_off(fault)
         except (QueueError, Damaged, OSError) as error:
@@ -93,22 +108,21 @@ class Courier:
         parts.changed.fire()
         return parts.sending.users[parts.catalog.real(self.lane)] <= 1
 
-    async def _pass(self) -> bool:
+    async def _pass(self, turn: str) -> bool:
         """Returns whether more was waiting than this pass could take."""
         parts = self.parts
-        await parts.committer.settle()
-        lane = parts.state.lanes.get(self.lane)
-        if lane is None:
-            return False
+        lane = parts.state.lanes[self.lane]
         if lane.flight and lane.flight.once:
             seqs = [seq for seq in lane.seqs if seq <= lane.flight.last]
             await self._end_in_doubt(seqs, "the daemon stopped while it was in flight", late=True)
             return True
-        if not lane.seqs:
+        if not lane.seqs or lane.seqs[0] >= self._others_first():
             await parts.committer.record(records.end(self.lane))  # its quiet time is over
             return False
         try:
             collection = await parts.catalog.describe(self.lane, parts.timeout_s)
+            if collection.lane != turn:
+                return True  # it is an alias, and the next pass will take the right turn
             reader = RunReader(parts, collection)
             once_bytes = self._batch_bytes if lane.seqs[0] > self._apart_until else 0
             run = await reader.read(self.lane, before=self._others_first(), once_bytes=once_bytes)
@@ -116,12 +130,8 @@ class Courier:
             await parts.committer.record(records.end(self.lane, failed=lane.sizes[0]))
             raise fault.harmless() from None
         if run.seqs:
-            sender = Sender(parts, collection, self.part, self._held_by)
-            try:
-                await (self._send_once if run.once else self._send)(run, reader, sender)
-            finally:
-                if sender.landed:
-                    self.delivered[collection.lane] = Delivered(sender.timestamp, parts.now())
+            sender = Sender(parts, collection, self.part, self._held_by, self.delivered)
+            await (self._send_once if run.once else self._send)(run, reader, sender)
         return run.cut and bool(run.seqs)
 
     def _others_first(self) -> float:
@@ -131,7 +141,7 @@ class Courier:
         lanes = [parts.state.lanes[name] for name in others]
         if any(lane.late or lane.flight for lane in lanes):
             return 0
-        return min((lane.seqs[0] for lane in lanes if lane.seqs), default=float("inf"))
+        return min((lane.seqs[0] for lane in lanes if lane.seqs), default=inf)
 
     async def _begin(self, run: Run) -> None:
         self.late_since = self.parts.now()

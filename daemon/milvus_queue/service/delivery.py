@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
+from typing import TypeAlias
 
 from milvus_queue.core.fold import Action, Origin
 from milvus_queue.core.ops import Op, Write
@@ -14,7 +15,11 @@ from milvus_queue.service.parts import Parts
 from milvus_queue.service.run import RunReader
 from milvus_queue.service.sender import Sender
 
+Suspects: TypeAlias = dict[Origin, tuple[float, float]]
+"""For how long each row has been seen failing alone, and when it last was."""
+
 SUSPECT_S = 60.0
+_SUSPECT_GAP_S = 5.0  # an outage or a pause between two failures is no evidence against a row
 _FAILURES_BETWEEN_CONTROLS = 32
 _SEND_FIRST_S = 0.001  # lets a call get on the wire before the loop turns to building the next
 
@@ -40,10 +45,8 @@ def batches(
 class Delivery:
     """Raises `Fault` when the run must be kept and repeated."""
 
-    def __init__(
-        self, parts: Parts, reader: RunReader, sender: Sender, suspects: dict[Origin, float]
-    ) -> None:
-        """`suspects` lasts from pass to pass: since when each row has failed alone."""
+    def __init__(self, parts: Parts, reader: RunReader, sender: Sender, suspects: Suspects) -> None:
+        """`suspects` lasts from pass to pass."""
         self._parts, self._reader, self._sender = parts, reader, sender
         self._suspects = suspects
         self._failed_alone: list[tuple[Action, Fault]] = []
@@ -140,7 +143,7 @@ class Delivery:
         origins = action.origins
         if len(origins) > 1:
             for half in (origins[: len(origins) // 2], origins[len(origins) // 2 :]):
-                part = await self._reader.refold(half)
+                part = await self._reader.refold(half, action.scope)
                 if again := await self._try([part]):
                     await self._judge(part, again)
         elif fault.outcome == Outcome.ROW or await self._keeps_failing(action, fault):
@@ -168,13 +171,15 @@ class Delivery:
         request = collection.request(
             "Query", output_fields=[collection.schema.key], query_params=proto.pairs(limit=1)
         )
-        since = self._suspects.pop(origin, now)  # a failed read starts the minute afresh
+        # A failed read starts the minute afresh.
+        failing_s, last = self._suspects.pop(origin, (0.0, now))
         try:
             await self._sender.read(("Query", request))
         except Fault:
             raise fault.harmless() from None
-        self._suspects[origin] = since
-        if now - since < SUSPECT_S:
+        failing_s += min(now - last, _SUSPECT_GAP_S)
+        self._suspects[origin] = failing_s, now
+        if failing_s < SUSPECT_S:
             raise fault.harmless()
 
     def _park(self, origin: Origin, fault: Fault) -> None:

@@ -95,29 +95,18 @@ class Drain:
         busy = (
             courier.lane in self.active or parts.catalog.real(courier.lane) in parts.sending.users
         )
-        return float("inf") if busy else max(courier.due_at, self._allowed_at(courier))
-
-    def _allowed_at(self, courier: Courier) -> float:
-        parts = self._parts
-        if self.stopping:
-            return float("inf")
-        if courier.has_doubt():
-            return 0.0  # settling that needs nothing of Milvus
-        if not parts.link.up or self.is_paused(courier.lane):
-            return float("inf")
-        return courier.quiet_until()
+        return float("inf") if busy or self.stopping else max(courier.due_at, courier.allowed_at())
 
     def is_paused(self, lane: str) -> bool:
-        state = self._parts.state
-        return state.is_paused(lane) or state.is_paused(self._parts.catalog.real(lane))
+        return self._parts.is_paused(lane)
 
     async def _pass(self, courier: Courier) -> None:
         parts = self._parts
         try:
-            async with parts.sending.take(parts.catalog.real(courier.lane)):
+            async with parts.turn(courier.lane) as turn:
                 parts.heartbeat.expect(courier.part, 5 * parts.timeout_s + _PASS_SLACK_S)
-                if self._allowed_at(courier) <= parts.now():
-                    await courier.make_pass()
+                if not self.stopping:
+                    await courier.make_pass(turn)
         finally:
             parts.heartbeat.rest(courier.part)
             self.active.discard(courier.lane)
@@ -192,7 +181,7 @@ class Drain:
             tried = (
                 courier.passes > passes[lane] and courier.failures and not parts.catalog.reloading
             )
-            return self.is_paused(lane) or bool(tried and link.up)
+            return self.is_paused(lane) or courier.gives_way() or bool(tried and link.up)
 
         def result() -> str | None:
             if not (behind := self.behind(lanes, seq)):

@@ -2,10 +2,11 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 
 from milvus_queue.core.state import State
-from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.catalog import Catalog, lane_if_valid
 from milvus_queue.milvus.channel import Transport
 from milvus_queue.milvus.link import Link
 from milvus_queue.service.admission import Admission
@@ -49,11 +50,36 @@ class Parts:
         """The deadline of one call to Milvus."""
         return self.live.now.drain.timeout
 
+    def names_of(self, lane: str) -> list[str]:
+        """A collection's own name, and then its aliases, also those that only it has listed."""
+        catalog = self.catalog
+        real, collection = catalog.real(lane), catalog.known(lane)
+        names = [real, *(alias for alias, target in catalog.aliases.items() if target == real)]
+        if collection:
+            listed = (lane_if_valid(collection.database, a) for a in collection.described.aliases)
+            names += [alias for alias in listed if alias and not catalog.known(alias)]
+        return names
+
     def lanes_of(self, lane: str) -> list[str]:
         """The lanes with work for a collection: its own, and that of any alias not seen in time."""
-        real = self.catalog.real(lane)
-        aliases = (alias for alias, target in self.catalog.aliases.items() if target == real)
-        return [name for name in (real, *aliases) if name in self.state.lanes]
+        return [name for name in self.names_of(lane) if name in self.state.lanes]
+
+    def is_paused(self, lane: str) -> bool:
+        """Pausing or resuming a collection under any of its names applies to them all."""
+        exceptions = self.state.pause_exceptions
+        excepted = bool(exceptions) and not exceptions.isdisjoint(self.names_of(lane))
+        return self.state.all_paused != excepted
+
+    @asynccontextmanager
+    async def turn(self, lane: str) -> AsyncIterator[str]:
+        """Shut out a lane's passes, and its collection's as far as that is known. Gives its name.
+
+        The lane's own turn is taken too, since the catalog can change its mind about an alias.
+        """
+        async with self.sending.take(lane):
+            real = self.catalog.real(lane)
+            async with self.sending.take(real) if real != lane else nullcontext():
+                yield real
 
     def _link_changed(self) -> None:
         self.catalog.reloading |= self.link.away

@@ -75,7 +75,11 @@ class Queue:
         """After a pause has returned, nothing of it is in flight."""
         parts = self.parts
         real = lane and parts.catalog.real(lane)
-        await parts.committer.record(records.pause(real, paused))
+        # An alias may have been paused under its own name, before it was known to be one.
+        aliases = parts.state.pause_exceptions.intersection(parts.names_of(lane) if lane else ())
+        await parts.committer.submit(
+            [(records.pause(name, paused), b"") for name in (real, *sorted(aliases - {real}))]
+        )
         log.info("delivery paused" if paused else "delivery resumed", collection=real or "all")
         self.drain.retry_now()
         for name in [real] if real else list(parts.sending.users):
@@ -88,7 +92,7 @@ class Queue:
         parts, last = self.parts, self.parts.ledger.last
         cleared = {}
         for name in parts.lanes_of(lane) if lane else list(parts.state.lanes):
-            async with parts.sending.take(parts.catalog.real(name)):
+            async with parts.turn(name):
                 if self.drain.behind([name], last):
                     pending = parts.state.lanes[name]
                     count = bisect_right(pending.seqs, last)

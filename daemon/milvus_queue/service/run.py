@@ -6,10 +6,10 @@ from itertools import groupby, repeat
 from operator import itemgetter
 
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.fold import Action, Fold, Origin
+from milvus_queue.core.fold import Action, Fold, Origin, Scope
 from milvus_queue.core.ops import Op, Write
 from milvus_queue.core.records import Refusal
-from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.catalog import DEFAULT_PARTITION, Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_once
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.service.export import decode
@@ -42,7 +42,7 @@ class RunReader:
 
     def __init__(self, parts: Parts, collection: Collection) -> None:
         self._parts, self.collection = parts, collection
-        self._refreshed = False
+        self._partitions_listed = False
 
     async def read(self, lane: str, *, before: float, once_bytes: int) -> Run:
         """Writes that are sent once share a request up to `once_bytes`. Raises `Damaged`."""
@@ -58,7 +58,7 @@ class RunReader:
             try:
                 write = decode(record)
                 if not self._still_checked(record, write):
-                    await self._refresh_partitions()
+                    await self._list_partitions(write)
                     self._check(write)
             except InvalidWrite as error:
                 if run.once or run.barrier:
@@ -90,11 +90,13 @@ class RunReader:
             )
         return write.fingerprint == collection.schema.fingerprint
 
-    async def _refresh_partitions(self) -> None:
-        if not self._refreshed:
-            fresh = await self._parts.catalog.refresh(self.collection.lane, self._parts.timeout_s)
-            self.require_same(fresh)
-            self.collection, self._refreshed = fresh, True
+    async def _list_partitions(self, write: Write) -> None:
+        """Only Milvus's own word that a partition is missing may make a write dead."""
+        if write.partition not in ("", DEFAULT_PARTITION) and not self._partitions_listed:
+            request = self.collection.request("ShowPartitions")
+            shown = await self._parts.link.call("ShowPartitions", request, self._parts.timeout_s)
+            self.collection.partitions = list(shown.partition_names)
+            self._partitions_listed = True
 
     def require_same(self, fresh: Collection) -> None:
         old = self.collection
@@ -121,7 +123,8 @@ class RunReader:
             run.once.append(write)
             run.once_bytes += size
             return True
-        if run.once or not self._fold(run.fold, seq, write, size // len(write.items)):
+        scope = self.collection.scope(write)
+        if run.once or not self._fold(run.fold, seq, write, scope, size // len(write.items)):
             return False
         run.folded_rows += len(write.items)
         return True
@@ -136,26 +139,31 @@ class RunReader:
         return same and write.op == Op.INSERT and key not in first.items[0] | write.items[0]
 
     def _fold(
-        self, fold: Fold, seq: int, write: Write, row_size: int, places: list[int] | None = None
+        self,
+        fold: Fold,
+        seq: int,
+        write: Write,
+        scope: Scope,
+        row_size: int,
+        places: list[int] | None = None,
     ) -> bool:
         items = write.items if places is None else [write.items[place] for place in places]
         op = _FOLDED_AS[write.op]
         keys = items if op == Op.DELETE else [*map(itemgetter(self.collection.schema.key), items)]
-        scope = self.collection.scope(write)
         if not fold.admits(op, scope, keys):
             return False
         origins = zip(repeat(seq), places or range(len(items)))
         fold.add(op, scope, keys, repeat({}) if op == Op.DELETE else items, origins, row_size)
         return True
 
-    async def refold(self, origins: list[Origin]) -> Action:
+    async def refold(self, origins: list[Origin], scope: Scope) -> Action:
         """The action for some of one key's writes, read again from the journal."""
         fold = Fold()
         for seq, group in groupby(origins, itemgetter(0)):
             write = decode(self._parts.ledger.journal.read(seq))
             if write.fingerprint != self.collection.schema.fingerprint:
                 self._check(write)
-            self._fold(fold, seq, write, 0, [place for _, place in group])
+            self._fold(fold, seq, write, scope, 0, [place for _, place in group])
             await asyncio.sleep(0)
         [action] = fold.actions.values()
         return action

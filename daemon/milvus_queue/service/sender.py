@@ -8,6 +8,7 @@ from milvus_queue.core.fold import Action, Scope
 from milvus_queue.core.ops import Op, Row, Write
 from milvus_queue.milvus import writes
 from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.consistency import Delivered
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.filters import keys_filter
 from milvus_queue.milvus.proto import Message
@@ -27,12 +28,12 @@ class Sender:
         collection: Collection,
         part: str,
         on_wait: Callable[[Fault | None], bool],
+        delivered: dict[str, Delivered],
     ) -> None:
         """`on_wait` hears why the pass is waiting, or None when it goes on; False ends the wait."""
         self._parts, self._collection, self._part = parts, collection, part
-        self._on_wait = on_wait
-        self.landed = False
-        self.timestamp = 0  # Milvus's, of the latest write that landed
+        self._on_wait, self._delivered = on_wait, delivered
+        self._landed = False
 
     def build(self, batch: list[Action]) -> Call | None:
         """The call for a batch, unless that depends on which of its rows exist."""
@@ -82,15 +83,16 @@ class Sender:
                 reply = await self._call(call)
                 break
             except Fault as fault:
-                waits = self.landed and fault.outcome == Outcome.NOT_NOW
+                waits = self._landed and fault.outcome == Outcome.NOT_NOW
                 if not (waits and parts.now() < give_up_at and self._on_wait(fault)):
                     raise
             failures += 1
             await asyncio.sleep(backoff_s(failures, 0.05, 1.0, parts.link.chance()))
         if failures:
             self._on_wait(None)
-        self.landed = True
-        self.timestamp = max(self.timestamp, reply.timestamp)
+        self._landed = True
+        # Now, since a read may go ahead the moment that the end of the pass is recorded.
+        self._delivered[self._collection.lane] = Delivered(reply.timestamp, parts.now())
 
     async def _call(self, call: Call) -> Message:
         parts = self._parts
