@@ -14,6 +14,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def time(self):
         return self._now
 
+    def skip(self, seconds):
+        self._now += seconds
+
     def select(self, timeout):
         if timeout is None:
             raise AssertionError("every task is waiting, and no timer is set")

@@ -112,6 +112,7 @@ class World:
         self.rng = random.Random(seed)
         self.settings = settings.Settings(drain=settings.Drain(**drain))
         self.now = asyncio.get_running_loop().time
+        self.skip = asyncio.get_running_loop().skip  # seconds pass, with nothing run in them
         self.clock_error_s = 0.0
         self.model = Model(lambda: EPOCH + self.now(), stale_reads=True)
         self.milvus, self.disk = Milvus(self.model), Disk()
