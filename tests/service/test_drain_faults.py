@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from milvus_queue.core.errors import MilvusAway
+from milvus_queue.core.ops import Write
 from milvus_queue.service import courier
 from milvus_queue.service.delivery import SUSPECT_S
 from tests.simulation.milvus import Trouble, refusal
@@ -179,6 +180,21 @@ async def test_only_the_refused_row_is_parked_with_its_reason(world, code):
     assert world.queue.parts.link.circuit.state == "closed"
 
 
+@pytest.mark.parametrize(
+    "item", [7, {"x": 1}, row([1]), row(2, vector=None), row(2, x="1")], ids=str
+)
+@simulated
+async def test_a_malformed_write_that_claims_to_be_checked_is_dead_and_stops_nothing(world, item):
+    async with one_run(world):
+        receipts = [await world.upsert("a", row(key)) for key in (1, 2, 3)]
+        record = world.disk.records[receipts[1].seq]
+        body = Write.unpack(record.body)._replace(items=[item]).pack()
+        world.disk.records[record.seq] = record._replace(body=body)
+    await world.drained()
+    assert [*map(world.fate, receipts)] == ["delivered", "dead", "delivered"]
+    assert keys_in(world, "a") == [1, 3]
+
+
 @simulated
 async def test_one_bad_row_in_a_thousand_is_found_by_halving(world):
     refuse_bad_rows(world)
@@ -276,6 +292,18 @@ async def test_an_outage_gets_only_single_jittered_probes_whatever_the_backlog(w
 
 
 @simulated
+async def test_the_first_read_after_an_outage_waits_for_the_backlog(world):
+    on_writes(world, Trouble(delay_s=0.5))
+    await world.upsert("a", row(1))
+    await world.until(lambda: world.milvus.in_flight)
+    await outage(world)
+    await asyncio.sleep(60)
+    world.milvus.state = "up"
+    await world.until(lambda: world.queue.parts.link.up)
+    assert await world.query("a", "id == 1") == [row(1)]
+
+
+@simulated
 async def test_a_write_outlasts_four_days_of_outage_and_arrives_within_three_seconds(world):
     await outage(world)
     receipt = await world.upsert("a", row(1))
@@ -369,6 +397,18 @@ async def test_drain_reports_what_it_did_and_a_second_caller_joins_the_first(wor
     first, second = await asyncio.gather(*(world.queue.drain.attempt(10) for _ in range(2)))
     assert first is second
     assert (first["result"], first["succeeded"], first["dead"]) == ("drained", 1, 1)
+
+
+@simulated
+async def test_a_new_waiter_does_not_wake_the_earlier_ones(world, monkeypatch):
+    await outage(world)
+    await world.upsert("a", row(1))
+    looks, behind = [], world.queue.drain.behind
+    monkeypatch.setattr(world.queue.drain, "behind", lambda *a: looks.append(a) or behind(*a))
+    for _ in range(200):
+        world.life.spawn(world.queue.flush(60))
+        await asyncio.sleep(1e-4)
+    assert len(looks) < 1000
 
 
 @simulated

@@ -265,6 +265,8 @@ class History:
             assert fate in ("pending", "dead", write.fate), f"once said to be {fate}: {write}"
         for write in writes:
             oracle.require_cause_of_death(write)
+            if write.fate == "dead" and not write.retry:
+                assert write.seq in world.disk.records, f"a dead letter was pruned: {write}"
             if write.retry and not self.forces:
                 oracle.require_safe_retry(write, writes)
         self._check_milvus(writes)
@@ -282,16 +284,16 @@ class History:
                         del found["id"]
                     held.setdefault(key, []).append((partition, oracle.freeze(found)))
             for key, state in held.items():
-                possible = oracle.possible_states(writes, name, key)
-                assert tuple(sorted(state)) in possible, f"{name} has {state}, not {possible}"
+                possible = oracle.final_states(writes, name, key)
+                assert tuple(sorted(state)) in possible, f"for key {key}, {name} holds {state}"
 
     def _check_reads(self, writes):
         for name, key, seen, rows in self.reads:
-            states = oracle.possible_states(writes, name, key, certain_until=seen)
+            states = oracle.states_after(seen, writes, name, key)
             # Milvus shows one row for a key, even if it has one in each partition.
-            possible = {row for state in states for _, row in state or [("", None)]}
+            possible = (row for state in states for _, row in state or [("", None)])
             found = oracle.freeze(rows[0]) if rows else None
-            assert found in possible, f"after write {seen}, a read gave {found}, not {possible}"
+            assert found in possible, f"after write {seen}, a read of key {key} gave {found}"
 
     def _check_replays(self):
         world = self.world

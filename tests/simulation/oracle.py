@@ -99,7 +99,20 @@ def freeze(row):
     return tuple(sorted((k, tuple(v) if isinstance(v, list) else v) for k, v in row.items()))
 
 
-def possible_states(writes, collection, key, certain_until=float("inf")):
+def final_states(writes, collection, key):
+    """What Milvus may hold in the end, likeliest first: the unlikely can be very many."""
+    for repeats in (False, True):
+        yield from _states(writes, collection, key, repeats)
+
+
+def states_after(seen, writes, collection, key):
+    """What a read may find once write `seen` is acknowledged, likeliest first."""
+    for last in (seen, *(write.seq for write in writes if write.seq > seen)):
+        yield from _states([w for w in writes if w.seq <= last], collection, key, repeats=False)
+    yield from _states(writes, collection, key, repeats=True, certain_until=seen)
+
+
+def _states(writes, collection, key, repeats, certain_until=float("inf")):
     """Each is a sorted tuple of (partition, frozen row)."""
     steps = [
         (write, place, item)
@@ -113,7 +126,7 @@ def possible_states(writes, collection, key, certain_until=float("inf")):
         if write.outcome != "settled" or write.in_doubt or write.seq > certain_until:
             states |= _after(states, write, item)
             # A run that is given up, or not finished, may have stopped part-way into a repeat.
-            unsure = [] if write.once else [*unsure, (write, item)]
+            unsure = [*unsure, (write, item)] if repeats and not write.once else []
             for earlier in unsure[:-1]:
                 states |= _after(states, *earlier)
             continue

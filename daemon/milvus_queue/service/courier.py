@@ -23,6 +23,8 @@ BATCH_BYTES = 3 << 20
 _SMALLEST_BATCH_BYTES = 16 << 10
 LINGER_S = 0.02  # between the passes of a lane that keeps up, so that a trickle is sent in batches
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.1, 2.5
+STUCK_S = 3.0  # a lane that has failed for this long is not worth waiting for
+_MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 @dataclass(eq=False)
@@ -36,9 +38,10 @@ class Courier:
     passes: int = 0
     failures: int = 0  # passes in a row
     fault: Fault | None = None  # what holds the lane up
-    failing_since: float = 0.0
+    stuck_at: float = 0.0  # if the fault lasts until then
     _batch_bytes: int = BATCH_BYTES
     _apart_until: int = 0  # up to this write, those that are sent once do not share a request
+    _recheck: bool = False  # a write could not be folded or encoded, so trust none
     _suspects: Suspects = field(default_factory=dict)
 
     @property
@@ -80,6 +83,11 @@ class Courier:
             more = await self._pass(turn)
         except Fault as fault:
             self._back_off(fault)
+        except _MALFORMED as error:
+            if self._recheck:
+                raise  # no write is the cause
+            self._recheck, self.late_since = True, parts.now()
+            self._back_off(Fault(Outcome.NOT_NOW, f"a write is malformed ({error!r})"))
         except (QueueError, Damaged, OSError) as error:
             hint = "; put the segment back, or stop the daemon and run `milvus-queue repair`"
             self._back_off(Fault(Outcome.NOT_NOW, f"{error}{hint * isinstance(error, Damaged)}"))
@@ -101,7 +109,7 @@ class Courier:
         """Note what holds the lane up. Returns whether its pass may go on waiting."""
         parts = self.parts
         if fault and not self.fault:
-            self.failing_since = parts.now()
+            self.stuck_at = parts.now() + STUCK_S
         if fault and not fault.transport and (not self.fault or self.fault.code != fault.code):
             log.warning("lane held; its writes are kept", collection=self.lane, reason=fault.reason)
         self.fault = fault
@@ -123,7 +131,7 @@ class Courier:
             collection = await parts.catalog.describe(self.lane, parts.timeout_s)
             if collection.lane != turn:
                 return True  # it is an alias, and the next pass will take the right turn
-            reader = RunReader(parts, collection)
+            reader = RunReader(parts, collection, recheck=self._recheck)
             once_bytes = self._batch_bytes if lane.seqs[0] > self._apart_until else 0
             run = await reader.read(self.lane, before=self._others_first(), once_bytes=once_bytes)
         except Fault as fault:
@@ -163,7 +171,6 @@ class Courier:
         coalesced = 0 if run.barrier else run.folded_rows - len(run.fold.actions)
         await self._end(run.seqs, run.refusals + delivery.refusals, coalesced=coalesced)
         self._batch_bytes = min(self._batch_bytes * 5 // 4, BATCH_BYTES)
-        self._suspects.clear()
 
     async def _send_once(self, run: Run, reader: RunReader, sender: Sender) -> None:
         try:
@@ -211,6 +218,8 @@ class Courier:
             records.end(self.lane, last, coalesced=coalesced, refusals=refusals, late=late)
         )
         parts.ledger.release(seqs)
+        self._suspects.clear()
+        self._recheck = False
         if refusals:
             log.error(
                 "writes became dead letters; see `milvus-queue dead list`",

@@ -8,12 +8,11 @@ from typing import Any
 
 from milvus_queue.milvus.consistency import Delivered
 from milvus_queue.milvus.faults import Fault
-from milvus_queue.service.courier import LINGER_S, Courier
+from milvus_queue.service.courier import LINGER_S, STUCK_S, Courier
 from milvus_queue.service.keeper import LOOKUP_TIMEOUT_S
 from milvus_queue.service.parts import Parts
 from milvus_queue.service.signals import IDLE_WAKE_S
 
-STUCK_S = 3.0  # a lane that has failed for this long is not worth waiting for
 _PASS_SLACK_S = 60.0
 
 
@@ -67,8 +66,9 @@ class Drain:
         self.retry_now()
 
     def retry_now(self) -> None:
+        """Something has changed, so a lane that was stuck is worth trying and waiting for."""
         for courier in self.couriers.values():
-            courier.due_at = 0
+            courier.due_at, courier.stuck_at = 0, self._parts.now() + STUCK_S
         self._parts.changed.fire()
 
     def _start_passes(self, passes: asyncio.TaskGroup) -> float:
@@ -116,10 +116,11 @@ class Drain:
     def hurry(self, lanes: Iterable[str]) -> None:
         """Someone is waiting, so do not linger. A lane that is backing off still does."""
         for courier in map(self.courier, lanes):
-            courier.hurried = True
-            if not courier.failures:
-                courier.due_at = 0
-        self._parts.changed.fire()
+            if not courier.hurried:  # else each new waiter would wake all the earlier ones
+                courier.hurried = True
+                if not courier.failures:
+                    courier.due_at = 0
+                self._parts.changed.fire()
 
     def behind(self, lanes: Iterable[str], seq: int) -> list[str]:
         """Those of `lanes` in which a write up to `seq` is pending."""
@@ -128,7 +129,7 @@ class Drain:
 
     def is_stuck(self, lane: str) -> bool:
         courier, parts = self.courier(lane), self._parts
-        failing = courier.fault is not None and parts.now() - courier.failing_since > STUCK_S
+        failing = courier.fault is not None and parts.now() > courier.stuck_at
         return parts.link.away or self.is_paused(lane) or failing
 
     async def catch_up(self, lanes: list[str], timeout_s: float) -> bool:

@@ -40,8 +40,9 @@ class Run:
 class RunReader:
     """Reads for one pass, against the schema that the pass began with."""
 
-    def __init__(self, parts: Parts, collection: Collection) -> None:
-        self._parts, self.collection = parts, collection
+    def __init__(self, parts: Parts, collection: Collection, *, recheck: bool) -> None:
+        """With `recheck`, even a write that passed this schema at the door is checked."""
+        self._parts, self.collection, self._recheck = parts, collection, recheck
         self._partitions_listed = False
 
     async def read(self, lane: str, *, before: float, once_bytes: int) -> Run:
@@ -88,7 +89,7 @@ class RunReader:
             raise InvalidWrite.at(
                 f"{collection.lane} was dropped and created again after this write"
             )
-        return write.fingerprint == collection.schema.fingerprint
+        return write.fingerprint == collection.schema.fingerprint and not self._recheck
 
     async def _list_partitions(self, write: Write) -> None:
         """Only Milvus's own word that a partition is missing may make a write dead."""
