@@ -8,11 +8,12 @@ import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.effective import Effective
-from milvus_queue.cli.history import History, decoded, is_about
+from milvus_queue.cli.history import History, decoded, is_about, with_archive
 from milvus_queue.cli.ids import line_of, walk_of
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.core import records
 from milvus_queue.core.ops import Key, Op, Write
+from milvus_queue.service.units import counted
 
 _CATCH_UP_S = 60.0
 _SHOWN = 20
@@ -35,6 +36,8 @@ class _Expected:
     def apply(self, write: Write) -> None:
         if write.op == Op.FILTER_DELETE:
             self.doubt(list(self.present))
+        elif write.namespace is not None:
+            self.doubt(self.keys(write))  # the walk does not look into namespaces
         elif write.op == Op.DELETE and write.partition:
             # The same key may have a row in another partition.
             self.doubt([k for k in write.items if self.present.get(k) == write.partition])
@@ -57,12 +60,7 @@ class _Expected:
 
 @click.command()
 @click.argument("collection", type=COLLECTION)
-@click.option(
-    "--from",
-    "archive",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Also read this archive of the journal.",
-)
+@with_archive
 @options.as_json
 @with_place
 def audit(place: Place, collection: str, archive: Path | None, as_json: bool) -> None:
@@ -117,15 +115,17 @@ def audit(place: Place, collection: str, archive: Path | None, as_json: bool) ->
 
 def _print(lane: str, counts: dict[str, int], missing: list[Key], undeleted: list[Key]) -> None:
     click.echo(
-        f"{lane}: {counts['in_milvus']:,} rows in Milvus. History expects {counts['expected']:,} "
-        f"rows and {counts['deleted']:,} deletions; {counts['unknown']:,} keys are unknown."
+        f"{lane}: {counted(counts['in_milvus'], 'row')} in Milvus. History expects "
+        f"{counted(counts['expected'], 'row')} and {counted(counts['deleted'], 'deletion')}, and "
+        f"cannot vouch for {counted(counts['unknown'], 'key')}."
     )
     for what, keys in (("missing", missing), ("deleted, and still there", undeleted)):
         if keys:
             click.echo(f"{len(keys):,} {what}{' (--json lists all)' * (len(keys) > _SHOWN)}:")
             click.echo(b"\n".join(b"  " + line_of(key) for key in keys[:_SHOWN]))
     click.echo(
-        "If nobody changed these behind the queue's back, refill with `milvus-queue reinject`."
+        "Unless these were changed past the queue on purpose, refill an empty collection: "
+        f"`milvus-queue reinject {lane} --into NEW`."
         if missing or undeleted
         else "Milvus agrees with the history."
     )

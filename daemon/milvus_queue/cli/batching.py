@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from milvus_queue.client.blocking import Client
-from milvus_queue.core.errors import InvalidWrite, Overloaded, QueueFull
+from milvus_queue.core.errors import InvalidWrite, OutcomeUnknown, Overloaded, QueueError, QueueFull
 from milvus_queue.core.ops import Op
 
 BATCH_ROWS = 2000
@@ -31,9 +31,11 @@ class Batcher:
         self._items: list[Any] = []
         self._places: list[int] = []
         self._size = 0
+        self._most = BATCH_ROWS  # less while the queue has little room
         self.queued = 0
-        self.failed_at = 0  # the place of the first item that was not queued
+        self.failed_at = 1  # the place of the first item that was not queued
         self.last_tried = 0
+        self.in_doubt = False  # whether the items from `failed_at` to `last_tried` may be queued
 
     def add(self, shape: Shape, item: Any, place: int, size: int) -> None:
         # A key may come only once in a call of these kinds.
@@ -56,36 +58,44 @@ class Batcher:
         self._send(items, places)
 
     def _send(self, items: list[Any], places: list[int]) -> None:
-        op, partition, namespace, field_ops = self._shape
-        start, count = 0, len(items)
+        start, count, stuck = 0, self._most, False
         while batch := items[start : start + count]:
             self.failed_at, self.last_tried = places[start], places[start + len(batch) - 1]
             try:
-                self._client.write(
-                    op, self._collection, batch, None, partition, namespace, field_ops
-                )
+                self._write(batch)
             except InvalidWrite as error:
                 if not error.row:
                     raise
                 count = error.row  # the rows before it go first, and it may be good on its own
-            except (QueueFull, Overloaded):
-                if len(batch) > 1:
-                    count = len(batch) // 2  # part of it may fit
-                elif not self._wait_for_room():
+            except (QueueFull, Overloaded) as error:
+                if isinstance(error, QueueFull) and len(batch) > 1:
+                    count = self._most = len(batch) // 2  # part of it may fit
+                elif stuck:
                     raise
+                else:
+                    stuck = not self._backlog_shrinks()  # it may just have emptied, so try again
             else:
-                self.queued += len(batch)
-                start, count = start + len(batch), len(items)
+                self._most = min(2 * self._most, BATCH_ROWS)
+                start, count, stuck = start + len(batch), self._most, False
 
-    def _wait_for_room(self) -> bool:
-        """Wait while the backlog is going down. False once it has stopped doing so."""
-        before = self._client.status()
+    def _write(self, batch: list[Any]) -> None:
+        op, partition, namespace, field_ops = self._shape
+        self.in_doubt = True
+        try:
+            self._client.write(op, self._collection, batch, None, partition, namespace, field_ops)
+        except QueueError as error:
+            self.in_doubt = isinstance(error, OutcomeUnknown)
+            raise
+        self.queued += len(batch)
+        self.failed_at, self.in_doubt = self.last_tried + 1, False
+
+    def _backlog_shrinks(self) -> bool:
+        """Wait for a delivery, for as long as one is under way."""
+        delivered = self._client.status()["counters"]["delivered"]
         with suppress(TimeoutError):
             self._client.flush(_ROOM_S)  # which also hurries the drain
         deadline = time.monotonic() + _PATIENCE_S
-        while (now := self._client.status())["counters"]["delivered"] == before["counters"][
-            "delivered"
-        ]:
+        while (now := self._client.status())["counters"]["delivered"] == delivered:
             if not now["draining"] or time.monotonic() > deadline:
                 return False
             time.sleep(_ROOM_S)

@@ -8,6 +8,7 @@ import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.options import Command, Place, print_json, printable, with_place
+from milvus_queue.service.units import counted
 
 
 @click.group()
@@ -97,7 +98,7 @@ def retry(place: Place, ids: tuple[int, ...], everything: bool, force: bool, as_
     if as_json:
         print_json({"retried": report["retried"], "skipped": skipped})
     else:
-        click.echo(f"Queued {len(report['retried']):,} again.")
+        click.echo(f"Queued {counted(len(report['retried']), 'dead letter')} again.")
         for one in skipped:
             click.echo(f"Left {one['id']}: {printable(one['reason'])}.")
         if skipped and not force:
@@ -116,4 +117,7 @@ def drop(place: Place, ids: tuple[int, ...], everything: bool, as_json: bool) ->
       milvus-queue dead drop 1042 1043
     """
     dropped = place.ask("dead_drop", ids=_chosen(ids, everything))
-    print_json({"dropped": dropped}) if as_json else click.echo(f"Dropped {len(dropped):,}.")
+    if as_json:
+        print_json({"dropped": dropped})
+    else:
+        click.echo(f"Dropped {counted(len(dropped), 'dead letter')}.")

@@ -6,6 +6,8 @@ import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.options import COLLECTION, DURATION, Place, print_json, with_place
+from milvus_queue.core.errors import InvalidRequest, MilvusAway
+from milvus_queue.service.units import counted
 
 
 @click.command()
@@ -47,7 +49,16 @@ def pause(place: Place, collection: str | None) -> None:
       milvus-queue pause memories
     """
     place.ask("pause", lane=collection, paused=True)
-    click.echo(f"Delivery to {collection or 'every collection'} is paused; `resume` ends that.")
+    undo = f"milvus-queue resume {collection or ''}".strip()
+    click.echo(f"Delivery to {collection or 'every collection'} is paused until `{undo}`.")
+    if collection:
+        # A misspelt name would leave the real collection unprotected during maintenance.
+        try:
+            place.ask("describe", lane=collection)
+        except InvalidRequest:
+            click.echo(f"Warning: Milvus has no {collection}; check the name.", err=True)
+        except MilvusAway:
+            pass
 
 
 @click.command()
@@ -81,10 +92,15 @@ def clear(place: Place, collection: str | None, everything: bool, yes: bool, as_
     """
     if bool(collection) == everything:
         raise click.UsageError("Name one COLLECTION, or use --all.")
-    options.confirm(f"Give up the pending writes to {collection or 'every collection'}?", yes)
+    report = place.client.status()
+    backlog = report["collections"].get(collection, {}) if collection else report
+    rows = counted(backlog.get("pending", 0), "row")
+    options.confirm(
+        f"Give up the pending writes to {collection or 'every collection'} ({rows} now)?", yes
+    )
     cleared = place.ask("clear", lane=collection)
     if as_json:
         print_json({"cleared": sum(cleared.values()), "collections": cleared})
     else:
-        lines = [f"Cleared {rows:,} rows of {lane}." for lane, rows in cleared.items()]
+        lines = [f"Cleared {counted(count, 'row')} of {lane}." for lane, count in cleared.items()]
         click.echo("\n".join(lines) or f"Nothing was pending for {collection or 'any collection'}.")

@@ -9,6 +9,7 @@ from milvus_queue.core.ops import Write
 from roll_journal import Damaged, Gap, Record
 
 _OF_A_LANE = (records.WRITE, records.END, records.CLEAR)
+_PRINTED_S = 0.001  # times are shown, and so typed back, cut to the millisecond
 
 
 @dataclass
@@ -19,12 +20,12 @@ class Effective:
     lane: str
     gaps: list[Gap] = field(default_factory=list)
     gaps_inside: list[Gap] = field(default_factory=list)  # those that may hide a chosen write
+    whole_from: float | None = None  # the time of the first record after the last of those
     span: tuple[int, int] | None = None  # of the lane's writes in the chosen times
     rows: int = 0
     skipped: int = 0
     _refused: dict[int, frozenset[int] | None] = field(default_factory=dict)
     _cleared: list[tuple[int, int]] = field(default_factory=list)
-    end: int = 0  # where the history ended when it was surveyed
 
     def survey(self, since: float, until: float) -> None:
         settled, past = 0, False
@@ -33,10 +34,14 @@ class Effective:
                 self.gaps.append(record)
                 if not past:
                     self.gaps_inside.append(record)
+                    self.whole_from = None
                 continue
-            if record and record.time < since and not self.span:
+            if record is None:
+                continue
+            if record.time < since + _PRINTED_S and not self.span:
                 self.gaps_inside.clear()
-            past = record is not None and record.time >= until
+            self.whole_from = self.whole_from or record.time
+            past = record.time >= until
             if is_about(record, _OF_A_LANE, self.lane):
                 kind, _, last, *rest = record.head
                 if kind == records.WRITE:
@@ -50,7 +55,6 @@ class Effective:
                     for seq, rows, *_ in rest[1]:
                         self._refused[seq] = rows and frozenset(rows)
                 settled = max(settled, last)
-        self.end = self.history.end
 
     def writes(self) -> Iterator[tuple[Record, Write]]:
         """Raises `Damaged` for a damaged one."""

@@ -10,11 +10,13 @@ import msgspec
 
 from milvus_queue.cli import options
 from milvus_queue.cli.batching import Batcher, Shape
-from milvus_queue.cli.failures import Failure, failure_of
+from milvus_queue.cli.failures import Failure, failure_of, what_of
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.cli.rows_file import Entry, RowsFile, Unreadable
-from milvus_queue.core.errors import InvalidWrite, OutcomeUnknown, QueueError
+from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.ops import Op
+from milvus_queue.service.export import restore_bytes
+from milvus_queue.service.units import counted
 
 _OPS = {op.word: op for op in Op}
 
@@ -32,6 +34,7 @@ class _Exported(msgspec.Struct, forbid_unknown_fields=True):
     partition: str = ""
     namespace: str | None = None
     field_ops: dict[str, str] | None = None
+    base64: list[list[str]] | None = None
 
 
 @click.command()
@@ -58,24 +61,16 @@ def enqueue(
     Example:
       milvus-queue enqueue memories rows.jsonl
     """
-    batcher = Batcher(*place.writer(collection))
+    batcher = Batcher(*place.writer(collection, patient=True))
     rows, reader = RowsFile(file), _Reader(place, collection, Shape(_OPS[op], partition))
     try:
-        try:
-            with options.progress("enqueue", "row") as bar:
-                for entry in rows:
-                    batcher.add(*reader.read(entry), entry.place, entry.size)
-                    if not entry.more_is_ready:
-                        batcher.flush()
-                    bar.update()
-        finally:
-            batcher.flush()  # what came before an unreadable line is still queued
-    except (Unreadable, QueueError) as error:
+        _queue(rows, reader, batcher)
+    except (Unreadable, QueueError, OSError, KeyboardInterrupt) as error:
         raise _stopped(error, rows.unit, batcher) from None
     if as_json:
         options.print_json({"collection": collection, "queued": batcher.queued})
     else:
-        click.echo(f"Queued {batcher.queued:,} row{'s' * (batcher.queued != 1)} for {collection}.")
+        click.echo(f"Queued {counted(batcher.queued, 'row')} for {collection}.")
 
 
 class _Reader:
@@ -93,6 +88,10 @@ class _Reader:
                 why = f"it is from {line.collection}, and earlier ones are from {self._source}"
                 raise Unreadable(entry.place, f"{why}; export with --collection")
             self._source = line.collection
+            try:
+                restore_bytes(line.row or {}, line.base64 or [])
+            except (LookupError, TypeError, ValueError):
+                raise Unreadable(entry.place, "its `base64` does not fit its row") from None
             partition = self._shape.partition or line.partition
             item = next(v for v in (line.row, line.id, line.filter) if v is not None)
             return Shape(_OPS[line.op], partition, line.namespace, line.field_ops), item
@@ -116,20 +115,31 @@ def _as_exported(value: dict[str, Any]) -> _Exported | None:
     return None
 
 
-def _stopped(error: Unreadable | QueueError, unit: str, batcher: Batcher) -> Failure:
+def _queue(rows: RowsFile, reader: _Reader, batcher: Batcher) -> None:
+    try:
+        with options.progress("enqueue", "row") as bar:
+            for entry in rows:
+                batcher.add(*reader.read(entry), entry.place, entry.size)
+                if not entry.more_is_ready:
+                    batcher.flush()
+                bar.update()
+    except Unreadable:
+        batcher.flush()  # what came before it is still queued
+        raise
+    batcher.flush()
+
+
+def _stopped(error: BaseException, unit: str, batcher: Batcher) -> Failure:
     place = error.place if isinstance(error, Unreadable) else batcher.failed_at
-    why = str(error)
+    why = what_of(error)
     if isinstance(error, InvalidWrite):
         why = f"field {error.field!r}: {error.rule}" if error.field else error.rule
+    queued = "nothing"
+    if batcher.queued:
+        queued = f"{counted(batcher.queued, 'row')}, all before {unit} {place}"
     rest = f"Not queued: {unit} {place} and all after it."
-    if isinstance(error, OutcomeUnknown):
+    if batcher.in_doubt:
         rest = f"Unknown: {unit}s {place} to {batcher.last_tried}. Not queued: all after those."
-    queued = (
-        f"Queued: {batcher.queued:,} rows, all before {unit} {place}."
-        if batcher.queued
-        else "Queued: nothing."
-    )
     known = failure_of(error)
-    return Failure(
-        f"{unit} {place}: {why}\n{queued} {rest}", known.exit_code if known else os.EX_DATAERR
-    )
+    code = known.exit_code if known else os.EX_DATAERR
+    return Failure(f"{unit} {place}: {why}\nQueued: {queued}. {rest}", code)

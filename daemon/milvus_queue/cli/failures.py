@@ -1,6 +1,7 @@
 """Every expected failure becomes one message and a sysexits code."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ _CODES = {
     "QueueError": os.EX_IOERR,
     "JournalError": os.EX_IOERR,
     "OSError": os.EX_IOERR,
+    "KeyboardInterrupt": 128 + signal.SIGINT,
 }
 _NEXT_STEPS = {
     "Damaged": "Put back any segment that was moved. Otherwise stop the daemon and run "
@@ -41,11 +43,19 @@ class Failure(click.ClickException):
         self.exit_code = exit_code  # type: ignore[misc]
 
 
-def failure_of(error: Exception, *more: str) -> Failure | None:
+def failure_of(error: BaseException, *more: str) -> Failure | None:
+    """None for a fault of our own, which deserves its traceback."""
     names = [kind.__name__ for kind in type(error).__mro__]
-    code = next((_CODES[name] for name in names if name in _CODES), None)
+    codes = [error.exit_code] if isinstance(error, Failure) else []
+    codes += [_CODES[name] for name in names if name in _CODES]
     steps = [_NEXT_STEPS[name] for name in names if name in _NEXT_STEPS]
-    return None if code is None else Failure("\n".join([str(error), *steps, *more]), code)
+    return Failure("\n".join([what_of(error), *steps, *more]), codes[0]) if codes else None
+
+
+def what_of(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return "interrupted" if isinstance(error, KeyboardInterrupt) else str(error)
 
 
 @contextmanager
@@ -55,5 +65,7 @@ def explained() -> Iterator[None]:
         sys.stdout.flush()
     except BrokenPipeError:
         raise  # click ends quietly, as `| head` expects
+    except KeyboardInterrupt:
+        sys.exit(_CODES["KeyboardInterrupt"])  # the usual way to end --watch and --follow
     except Exception as error:
         raise failure_of(error) or error from None

@@ -1,5 +1,6 @@
 """ids."""
 
+import json
 import math
 import sys
 import time
@@ -33,8 +34,9 @@ def walk_of(place: Place, lane: str, timeout_s: float = math.inf, **choices: Any
 
 def line_of(key: Key) -> bytes:
     """An id as it is, unless it could not be read back from a line: then as a JSON string."""
-    bare = type(key) is str and key.isprintable() and key == key.strip() and key[:1] not in '"'
-    return key.encode() if bare and type(key) is str else json_line(key)
+    text = str(key)
+    bare = text and text.isprintable() and text == text.strip() and not text.startswith('"')
+    return (text if bare else json.dumps(key)).encode()
 
 
 @click.command()

@@ -18,10 +18,12 @@ from milvus_queue.client.blocking import Client
 from milvus_queue.client.protocol import Call
 from milvus_queue.core.errors import DaemonUnavailable, InvalidWrite
 from milvus_queue.core.ops import lane_of, split_lane
+from milvus_queue.service import units
 
 Command = Callable[..., Any]
 
 PATIENCE_S = 3600.0  # for the daemon to carry out an operator's command
+WRITE_S = 60.0
 
 
 @dataclass
@@ -32,26 +34,38 @@ class Place:
     config: Path | None
 
     @functools.cached_property
+    def socket(self) -> Path:
+        if self.chosen:
+            return self.chosen / places.SOCKET_NAME
+        default = places.default_socket()
+        # A call on systemd's socket would start a daemon that the operator has stopped to repair.
+        if default == places.SYSTEM_SOCKET and os.access(places.SYSTEM_DIRECTORY, os.R_OK):
+            return places.SYSTEM_DIRECTORY / places.SOCKET_NAME
+        return default
+
+    @functools.cached_property
     def client(self) -> Client:
-        client = Client(self.chosen and self.chosen / places.SOCKET_NAME)
-        client.patient = False
-        return client
+        return self._connect(patient=False)
+
+    def _connect(self, *, patient: bool, **options: Any) -> Client:
+        client = Client(self.socket, **options)
+        client.patient = patient
+        return click.get_current_context().with_resource(client)
 
     def ask(self, name: str, *, wait_s: float | None = None, **arguments: Any) -> Any:
         timeout_s = PATIENCE_S if wait_s is None else None
         return self.client.ask(Call(name, arguments, wait_s=wait_s, timeout_s=timeout_s))
 
-    def writer(self, lane: str) -> tuple[Client, str]:
-        """The client, set to the lane's database and to ride out a restart, and the collection."""
-        self.client.status()
-        self.client.patient, self.client.timeout = True, 60
-        self.client.db_name, collection = split_lane(lane)
-        return self.client, collection
+    def writer(self, lane: str, *, patient: bool) -> tuple[Client, str]:
+        """A new client for the lane's database, and the collection's name there."""
+        self.client.status()  # no daemon at all is a mistake, and not worth waiting for
+        database, collection = split_lane(lane)
+        return self._connect(patient=patient, db_name=database, timeout=WRITE_S), collection
 
     def position(self) -> dict[str, Any] | None:
         """Where the running daemon's journal is, and where it ends. None if there is no daemon."""
         try:
-            position: dict[str, Any] = self.ask("position")
+            position: dict[str, Any] = self.client.ask(Call("position", {}))
         except DaemonUnavailable:
             return None
         return position
@@ -59,11 +73,16 @@ class Place:
     def journal_directory(self) -> Path:
         if position := self.position():
             return Path(position["dir"])
-        defaults = [places.user_directory(), places.SYSTEM_DIRECTORY]
-        for directory in [self.chosen] if self.chosen else defaults:
-            if directory.exists() and (directory / "segments").exists():
+        if self.chosen:
+            candidates = [self.chosen]
+        elif os.environ.get("MILVUS_QUEUE_SOCKET") or self.socket.parent == places.SYSTEM_DIRECTORY:
+            candidates = [self.socket.parent]  # never some other daemon's journal
+        else:
+            candidates = [places.user_directory(), places.SYSTEM_DIRECTORY]
+        for directory in candidates:
+            if (directory / "segments").exists():
                 return directory
-        where = self.chosen or " or ".join(map(str, defaults))
+        where = " or ".join(map(str, candidates))
         raise Failure(
             f"there is no journal in {where}; name its directory with --dir", os.EX_NOINPUT
         )
@@ -105,23 +124,21 @@ assume_yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]
-    def __init__(self, name: str, parse: Callable[[Any, str], Any]) -> None:
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
         self.name, self._parse = name, parse
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
-        from milvus_queue.service import units
-
         try:
-            return self._parse(units, value) if isinstance(value, str) else value
+            return self._parse(value) if isinstance(value, str) else value
         except (ValueError, OverflowError, InvalidWrite) as error:
             self.fail(str(error), param, ctx)
 
 
-DURATION = Parsed("duration", lambda units, text: units.duration(text))
-AGE = Parsed("duration", lambda units, text: units.duration(text, bare_seconds=False))
-SIZE = Parsed("size", lambda units, text: units.size(text))
-TIME = Parsed("time", lambda units, text: units.moment(text, time.time()))
-COLLECTION = Parsed("collection", lambda _, text: lane_of(*split_lane(text)))
+DURATION = Parsed("duration", units.duration)
+AGE = Parsed("duration", functools.partial(units.duration, bare_seconds=False))
+SIZE = Parsed("size", units.size)
+TIME = Parsed("time", lambda text: units.moment(text, time.time()))
+COLLECTION = Parsed("collection", lambda text: lane_of(*split_lane(text)))
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -11,9 +11,10 @@ from milvus_queue.cli.effective import Effective
 from milvus_queue.cli.failures import Failure, failure_of
 from milvus_queue.cli.history import History, with_span
 from milvus_queue.cli.options import COLLECTION, Place, with_place
-from milvus_queue.core.errors import QueueError
+from milvus_queue.client.protocol import Call
 from milvus_queue.core.ops import Op
-from milvus_queue.service.export import with_numbers
+from milvus_queue.service.export import time_text, with_numbers
+from milvus_queue.service.units import counted
 
 _COUNT_S = 60.0
 
@@ -46,18 +47,20 @@ def reinject(
     lane = target["lane"]
     if target["auto_id"]:
         raise _refusal(f"{lane} has auto_id, so past updates and deletes would miss their rows")
-    place.ask("hold", lane=lane)
+    # The hold lasts as long as its connection, so this client must not ride out a restart.
+    client, name = place.writer(lane, patient=False)
+    client.ask(Call("hold", {"lane": lane}, timeout_s=_COUNT_S))
     if count := place.ask("count", lane=lane, filter="", wait_s=_COUNT_S):
         raise _refusal(
-            f"{lane} holds {count:,} rows; empty it, or use --into with a new collection"
+            f"{lane} holds {counted(count, 'row')}; empty it, or use --into with a new collection"
         )
     history = History(place, archive)
     history.skip_to(since)
     effective = Effective(history, collection if into else lane)
     effective.survey(since, until)
-    _require_whole(effective, since)
+    _require_whole(effective)
 
-    batcher = Batcher(*place.writer(lane))
+    batcher = Batcher(client, name)
     try:
         with options.progress("reinject", "row", effective.rows) as bar:
             for record, write in effective.writes():
@@ -67,30 +70,36 @@ def reinject(
                     batcher.add(shape, item, record.seq, len(record.body or b"") // len(items))
                 bar.update(len(items))
             batcher.flush()
-    except QueueError as error:
-        done = f"Stopped at write {batcher.failed_at}, with {batcher.queued:,} rows queued."
-        raise failure_of(error, done, f"Empty {lane} before you run this again.") or error from None
+    except (Exception, KeyboardInterrupt) as error:
+        rows = counted(batcher.queued, "row")
+        done = f"The refill stopped after {rows}. Empty {lane} before you run it again."
+        raise failure_of(error, done) or error from None
     if as_json:
         options.print_json(
             {"collection": lane, "queued": batcher.queued, "skipped": effective.skipped}
         )
     else:
         click.echo(
-            f"Queued {batcher.queued:,} rows for {lane}, and skipped {effective.skipped:,} that "
-            f"were refused or cleared. Check with `milvus-queue audit {lane}`."
+            f"Queued {counted(batcher.queued, 'row')} for {lane}, and skipped "
+            f"{effective.skipped:,} refused or cleared. Check with `milvus-queue audit {lane}`."
         )
 
 
-def _require_whole(effective: Effective, since: float) -> None:
+def _require_whole(effective: Effective) -> None:
     if effective.span is None:
-        raise _refusal(f"the history has no writes to {effective.lane} then; is it in an archive?")
+        raise _refusal(
+            f"the history has no writes to {effective.lane} in that time; "
+            "if they were pruned, give their archive with --from"
+        )
     if effective.gaps_inside:
+        after = effective.whole_from
         raise _refusal(
             f"the history has a gap, records {effective.gaps_inside[0]}. Give the archive that "
-            "holds them with --from, or start after them with --since"
+            "holds them with --from"
+            + (f", or start after them with --since {time_text(after)}" if after else "")
         )
-    if effective.history.first > 1 and not since:
-        click.echo(f"Note: history before record {effective.history.first} is pruned.", err=True)
+    if first := effective.history.pruned_before:
+        click.echo(f"Note: history before record {first} is pruned, and is left out.", err=True)
 
 
 def _refusal(why: str) -> Failure:

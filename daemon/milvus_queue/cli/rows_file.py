@@ -73,5 +73,6 @@ class RowsFile:
                 yield Entry(place, value, self.bytes_read - counted, True)
                 counted = self.bytes_read
         except (ijson.JSONError, ValueError) as error:
-            why = str(error).strip().splitlines()[0]
+            # The parser quotes the input after a line break, as bytes if it is not UTF-8.
+            why = str(error).removeprefix("b'").replace("\\n", "\n").partition("\n")[0]
             raise Unreadable(place + 1, f"the JSON array is malformed: {why}") from None

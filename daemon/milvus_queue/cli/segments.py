@@ -13,6 +13,7 @@ from milvus_queue.cli import options
 from milvus_queue.cli.options import AGE, SIZE, Place, print_json, print_table, with_place
 from milvus_queue.service.ledger import Ledger
 from milvus_queue.service.segments import survey
+from milvus_queue.service.units import counted
 from roll_journal import Journal
 from roll_journal import prune as pruning
 
@@ -110,7 +111,9 @@ def prune(
     with _owner(place) as owner:
         removed, kept = _choose(owner.ask("segments"), older_than, keep_size)
         if not dry_run:
-            _remove(owner, removed, archive)
+            for row in _remove(owner, removed, archive):
+                removed.remove(row)
+                kept.append(row | {"needed_by": ["a write that came meanwhile"]})
     freed = sum(row["bytes"] for row in removed)
     if as_json:
         held = [{"name": row["name"], "needed_by": row["needed_by"]} for row in kept]
@@ -123,7 +126,7 @@ def prune(
     for row in kept:
         click.echo(f"Kept {row['name']}: needed by {', '.join(row['needed_by'])}")
     archived = f", after copying to {archive}" if archive and removed else ""
-    click.echo(f"{verb} {len(removed):,} in all, {format_size(freed)}{archived}.")
+    click.echo(f"{verb} {counted(len(removed), 'segment')}, {format_size(freed)}{archived}.")
 
 
 def _choose(
@@ -143,19 +146,21 @@ def _choose(
     return removed, kept
 
 
-def _remove(owner: _Owner, chosen: list[Row], archive: Path | None) -> None:
-    """Once a sealed segment is not needed it never is again, so this needs no lock."""
+def _remove(owner: _Owner, chosen: list[Row], archive: Path | None) -> list[Row]:
+    """Returns any that had to stay. A sealed segment that is not needed never is again."""
+    stayed = []
     with options.progress("prune", "B", sum(row["bytes"] for row in chosen)) as bar:
-        for row in list(chosen):
+        for row in chosen:
             if row["live"]:
                 # It must be sealed first, and a write may slip into it until then.
                 owner.ask("roll")
                 sealed = next(one for one in owner.ask("segments") if one["name"] == row["name"])
                 if sealed["live"] or sealed["last"] != row["last"]:
-                    chosen.remove(row)
+                    stayed.append(row)
                     continue
             if archive:
                 pruning.archive(Path(row["path"]), archive)
             pruning.remove(Path(row["path"]))
             bar.update(row["bytes"])
     owner.ask("rescan")  # a file that the daemon has open would keep its space
+    return stayed

@@ -7,8 +7,17 @@ from typing import Any
 import click
 from humanfriendly import format_size
 
-from milvus_queue.cli.options import Place, as_json, print_json, print_table, printable, with_place
+from milvus_queue.cli.options import (
+    Place,
+    as_json,
+    json_line,
+    print_json,
+    print_table,
+    printable,
+    with_place,
+)
 from milvus_queue.core.errors import DaemonUnavailable
+from milvus_queue.service.units import counted
 
 
 @click.command()
@@ -24,7 +33,8 @@ def status(place: Place, watch: bool, as_json: bool) -> None:
     Example:
       milvus-queue status --watch
     """
-    show = print_json if as_json else _print_status
+    # With --watch, a report on one line makes a stream of JSON Lines.
+    show = (_print_line if watch else print_json) if as_json else _print_status
     if not watch:
         show(report := place.client.status())
         sys.exit(0 if report["healthy"] else 1)
@@ -38,6 +48,10 @@ def status(place: Place, watch: bool, as_json: bool) -> None:
         time.sleep(1)
 
 
+def _print_line(report: dict[str, Any]) -> None:
+    click.echo(json_line(report))
+
+
 def _print_status(report: dict[str, Any]) -> None:
     milvus, journal, counters = report["milvus"], report["journal"], report["counters"]
     reachable = "up" if milvus["up"] else "not answering"
@@ -49,7 +63,7 @@ def _print_status(report: dict[str, Any]) -> None:
         ("Milvus", f"{milvus['uri']}, {reachable}, circuit {report['circuit']}"),
         ("Journal", f"{kept}, {format_size(journal['free_bytes'])} free"),
         ("Pending", f"{report['pending']:,} of {report['max_pending']:,} rows{oldest}"),
-        ("Dead", f"{report['dead']:,} rows"),
+        ("Dead", counted(report["dead"], "row")),
         ("Lifetime", ", ".join(f"{counters[name]:,} {name}" for name in totals)),
     ):
         click.echo(f"{label:<10}{text}")

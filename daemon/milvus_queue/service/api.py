@@ -10,6 +10,7 @@ from milvus_queue.core import wire
 from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite, Overloaded
 from milvus_queue.core.ops import Request, lane_of, unpack_items
 from milvus_queue.milvus.reads import COUNT, Read
+from milvus_queue.service.export import weight
 from milvus_queue.service.housekeeping import Housekeeping
 from milvus_queue.service.queue import Queue
 from milvus_queue.service.socket_server import Caller
@@ -160,7 +161,7 @@ class Api:
                 end = min(end, record[0])
                 break
             found.append(record)
-            size += len(record.body or b"") + 500
+            size += weight(record)
         return {"records": found, "end": max(end, start)}
 
 

@@ -1,12 +1,13 @@
 """A write's record, decoded; and as lines of JSON, one for each row."""
 
+from base64 import b64decode
 from datetime import UTC, datetime
 from typing import Any
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Op, Row, Write
 from milvus_queue.milvus.raw_vectors import to_numbers
-from roll_journal import Record
+from roll_journal import Gap, Record
 
 ITEM_NAMES = {Op.DELETE: "id", Op.FILTER_DELETE: "filter"}  # for any other op, "row"
 
@@ -30,11 +31,20 @@ def with_numbers(write: Write) -> list[Any]:
     return write.items if write.op in ITEM_NAMES else [*map(plain, write.items)]
 
 
+def weight(record: Record | Gap) -> int:
+    """About how many bytes it takes in memory."""
+    return 500 + (len(record.body or b"") if isinstance(record, Record) else 0)
+
+
+def time_text(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
 def lines_of(record: Record, write: Write) -> list[dict[str, Any]]:
     op = Op(write.op)
     shared = {
         "seq": record.seq,
-        "time": datetime.fromtimestamp(record.time, UTC).isoformat(timespec="milliseconds"),
+        "time": time_text(record.time),
         "collection": record.head[1],
         "op": op.word,
     }
@@ -44,4 +54,29 @@ def lines_of(record: Record, write: Write) -> list[dict[str, Any]]:
         "field_ops": write.field_ops,
     }
     shared |= {name: value for name, value in options.items() if value is not None}
-    return [shared | {ITEM_NAMES.get(op, "row"): item} for item in with_numbers(write)]
+    if op in ITEM_NAMES:
+        return [shared | {ITEM_NAMES[op]: item} for item in write.items]
+    return [shared | {"row": row} | _mark_bytes(row) for row in with_numbers(write)]
+
+
+def _mark_bytes(row: Row) -> dict[str, list[list[str]]]:
+    """Name what JSON will spell in base64: vectors whose element type the record does not give.
+
+    Those are the ones inside structs, and any that were taken with no schema to check them by.
+    """
+    paths = []
+    for name, value in row.items():
+        if type(value) is bytes:
+            paths.append([name])
+        elif type(value) is list and value and type(value[0]) is dict:
+            members = (item for struct in value if type(struct) is dict for item in struct.items())
+            paths += [[name, raw] for raw in sorted({k for k, v in members if type(v) is bytes})]
+    return {"base64": paths} if paths else {}
+
+
+def restore_bytes(row: Row, paths: list[list[str]]) -> None:
+    """Undo `_mark_bytes`. Raises LookupError, TypeError or ValueError if the paths do not fit."""
+    for *outer, name in paths:
+        for holder in row[outer[0]] if outer else [row]:
+            if type(holder[name]) is str:
+                holder[name] = b64decode(holder[name], validate=True)

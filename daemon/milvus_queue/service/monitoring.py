@@ -4,7 +4,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from typing import Any
 
 from prometheus_client import (
@@ -86,8 +87,13 @@ def _family(kind: Any, name: str, text: str, label: str, members: Status, key: s
     return family
 
 
-class Monitor(ThreadingHTTPServer):
-    """Alive from the start; ready, and with metrics, once `status` is set."""
+class Monitor(ThreadingTCPServer):
+    """Alive from the start; ready, and with metrics, once `status` is set.
+
+    It is no `HTTPServer`, which looks its own name up: a DNS outage would delay start-up.
+    """
+
+    allow_reuse_address = daemon_threads = True
 
     def __init__(self, address: tuple[str, int]) -> None:
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
@@ -101,12 +107,13 @@ class Monitor(ThreadingHTTPServer):
             return HTTPStatus.NOT_FOUND, b"try /livez, /readyz or /metrics\n"
         if path != "/metrics" and (overdue := self.overdue()):
             return HTTPStatus.SERVICE_UNAVAILABLE, f"stopped: {', '.join(overdue)}\n".encode()
-        if path != "/livez" and self.status is None:
+        status = self.status  # the daemon's thread may change it
+        if path != "/livez" and status is None:
             return HTTPStatus.SERVICE_UNAVAILABLE, b"not serving: replaying or stopping\n"
-        if path != "/metrics" or self.status is None:
+        if path != "/metrics" or status is None:
             return HTTPStatus.OK, b"ok\n"
         registry = CollectorRegistry()
-        registry.register(_StatusCollector(self.status))
+        registry.register(_StatusCollector(status))
         ProcessCollector(registry=registry)
         try:
             return HTTPStatus.OK, generate_latest(registry)

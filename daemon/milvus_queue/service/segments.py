@@ -4,6 +4,7 @@ from bisect import bisect_left
 from typing import Any
 
 from milvus_queue.core.state import State
+from milvus_queue.service.units import counted
 from roll_journal import Damaged, Journal
 from roll_journal.segment import SEAL_BYTES
 
@@ -18,14 +19,10 @@ class Needs:
         found = []
         for name, lane in self._state.lanes.items():
             if count := bisect_left(lane.seqs, end) - bisect_left(lane.seqs, first):
-                found.append(f"{_plural(count, 'pending write')} to {name}")
+                found.append(f"{counted(count, 'pending write')} to {name}")
         if count := bisect_left(self._letters, end) - bisect_left(self._letters, first):
-            found.append(_plural(count, "dead letter"))
+            found.append(counted(count, "dead letter"))
         return found
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def survey(journal: Journal, state: State) -> list[dict[str, Any]]:

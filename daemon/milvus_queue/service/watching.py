@@ -60,7 +60,7 @@ async def watch_settings(parts: Parts, sources: Sources, stop: asyncio.Event) ->
             parts.reads.configure(live.now)
             parts.writes.configure(live.now)
             parts.changed.fire()
-            log.info("the config file was applied", needs_restart=live.now != loaded)
+            log.info("the config file was applied", needs_restart=live.now.differences(loaded))
 
 
 async def watch_segments(housekeeping: Housekeeping, stop: asyncio.Event) -> None:

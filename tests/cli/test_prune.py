@@ -1,0 +1,164 @@
+"""segments and prune."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+from tests.cli.conftest import json_lines, run, site
+from tests.support.samples import memory
+from tests.support.waiting import wait_until
+
+# Runs a command, and dies with no clean-up just before its Nth change to the file system.
+KILLED_AT_STEP = """
+import os, sys
+from milvus_queue.cli import main, segments
+left = int(sys.argv.pop(1))
+def step(event, _):
+    global left
+    if event in ("os.remove", "os.rename", "os.mkdir", "fcntl.flock") and not (left := left - 1):
+        os._exit(137)
+sys.addaudithook(step)
+main()
+"""
+
+
+def fill(site):
+    """Three segments. A paused write pins the second, and the third is live."""
+    site.milvus.create("free")
+    site.milvus.create("stuck")
+    site.deliver("free", memory("a"))
+    first = site.roll()
+    site.run("pause", "stuck")
+    site.queue.upsert("stuck", memory("s"))
+    pinned = site.roll()
+    site.queue.wait(site.queue.upsert("free", memory("b")))
+    return first, pinned, site.segment_paths()[-1]
+
+
+def keys(text):
+    return [line["row"]["id"] for line in json_lines(text)]
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def crashed():
+    with site() as made:
+        fill(made)
+        made.daemon.kill()
+        yield made.daemon.dir
+
+
+@pytest.fixture
+def journal(crashed, tmp_path):
+    return shutil.copytree(crashed, tmp_path / "state", ignore=lambda *_: ["queue.sock", "reserve"])
+
+
+@pytest.mark.parametrize("daemon", ["up", "stopped", "killed"])
+def test_prune_does_what_its_dry_run_said_and_spares_what_is_needed(own, daemon):
+    first, pinned, live = fill(own)
+    {"up": list, "stopped": own.daemon.stop, "killed": own.daemon.kill}[daemon]()
+    assert "1 pending write to stuck" in own.run("segments").stdout
+    planned = own.json("prune", "--older-than", "0", "--dry-run")
+    assert own.segment_paths() == [first, pinned, live]
+    assert own.json("prune", "--older-than", "0") == planned | {"dry_run": False}
+    assert planned["removed"] == [first.name, live.name]
+    assert planned["kept"] == [{"name": pinned.name, "needed_by": ["1 pending write to stuck"]}]
+    assert own.json("prune", "--older-than", "0")["removed"] == []
+    if daemon == "up":
+        assert not [path for path in files_held_by(own.daemon.pid) if ".lmdb (deleted)" in path]
+        own.daemon.kill()
+    own.daemon.start()
+    own.run("resume")
+    own.queue.flush()
+    assert own.milvus.rows("stuck") == [memory("s")]
+    assert own.queue.status()["counters"]["delivered"] == 3
+
+
+def files_held_by(pid):
+    yield from Path(f"/proc/{pid}/maps").read_text().splitlines()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            yield str(descriptor.readlink())
+
+
+def test_looking_and_a_dry_run_change_no_file(journal, tmp_path):
+    before = contents(journal)
+    run("segments", "--dir", journal)
+    run("export", "--dir", journal)
+    run("prune", "--older-than", "0", "--dry-run", "--archive", tmp_path / "new", "--dir", journal)
+    assert contents(journal) == before and not (tmp_path / "new").exists()
+
+
+def test_young_segments_stay_and_a_size_takes_only_the_oldest(journal):
+    def removed(*words):
+        return json.loads(run("prune", *words, "--json", "--dir", journal).stdout)["removed"]
+
+    found = json.loads(run("segments", "--json", "--dir", journal).stdout)
+    total = sum(segment["bytes"] for segment in found)
+    assert removed("--older-than", "1h") == removed("--keep-size", f"{total}B") == []
+    assert removed("--keep-size", f"{total - 1}B") == [found[0]["name"]]
+
+
+def test_a_prune_killed_at_any_step_loses_nothing_and_can_be_run_again(journal, tmp_path):
+    for step in count(1):
+        state, archive = shutil.copytree(journal, tmp_path / f"s{step}"), tmp_path / f"a{step}"
+        words = ["prune", "--older-than", "0", "--archive", archive, "--dir", state]
+        code = subprocess.call([sys.executable, "-B", "-c", KILLED_AT_STEP, str(step), *words])
+        assert code in (0, 137)
+        assert json.loads(run("replay", "--json", "--dir", state).stdout)["pending"] == 1
+        run(*words)
+        run("verify", "--dir", state)
+        assert keys(run("export", "--from", archive).stdout) == ["a", "b"]
+        assert keys(run("export", "--dir", state).stdout) == ["s"]
+        shutil.rmtree(state)
+        if not code:
+            break
+    assert step > 10
+
+
+def test_a_segment_stays_if_its_archive_copy_cannot_be_trusted(journal, tmp_path):
+    oldest = min((journal / "segments").glob("*.lmdb"))
+    (archive := tmp_path / "archive").mkdir()
+    (archive / oldest.name).write_text("another journal's")
+    for target in (archive, journal / "segments"):
+        refused = run("prune", "--older-than", "0", "--archive", target, "--dir", journal, code=74)
+        assert "another directory" in refused.stderr and oldest.exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to work in another user's directory")
+def test_root_leaves_no_file_that_the_daemons_user_cannot_open(journal):
+    for path in [journal, *journal.rglob("*")]:
+        os.chown(path, 4242, 4242)
+    run("prune", "--older-than", "0", "--archive", journal / "archive", "--dir", journal)
+    assert {path.stat().st_uid for path in journal.rglob("*")} == {4242}
+
+
+def test_rm_of_an_unneeded_segment_is_harmless_and_of_a_needed_one_is_reported(own, tmp_path):
+    first, pinned, _ = fill(own)
+    first.unlink()
+    wait_until(lambda: own.daemon.logs("segment removed"), 30)
+    assert "Segment" not in own.run("status", code=1).stdout
+    shutil.move(pinned, tmp_path)
+    wait_until(lambda: f"Segment {pinned.name} was removed" in own.run("status", code=1).stdout, 30)
+    shutil.move(tmp_path / pinned.name, pinned)
+    wait_until(lambda: "Segment" not in own.run("status", code=1).stdout, 30)
+    own.run("resume")
+    own.queue.flush()
+    own.run("status")
+    assert own.milvus.rows("stuck") == [memory("s")]
+
+
+def test_a_named_socket_that_is_down_never_leads_to_another_journal(journal, tmp_path, monkeypatch):
+    shutil.copytree(journal, tmp_path / "user" / "milvus-queue")
+    monkeypatch.setenv("MILVUS_QUEUE_SOCKET", str(tmp_path / "other.sock"))
+    assert "--dir" in run("prune", "--older-than", "0", code=66).stderr
