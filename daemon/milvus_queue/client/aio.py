@@ -50,7 +50,7 @@ class _Connection:
         while True:
             try:
                 async with asyncio.timeout(exchange.remaining_s()):
-                    return await self._try(exchange, call.payload)
+                    return exchange.checked(await self._try(exchange, call.payload))
             except OSError as error:
                 self.close()
                 exchange.failed(error, self._address.path)

@@ -35,7 +35,7 @@ class _Connection:
         exchange = Exchange(call, self._session, timeout_s, time.monotonic(), patient=patient)
         while True:
             try:
-                return self._try(exchange, call.payload)
+                return exchange.checked(self._try(exchange, call.payload))
             except OSError as error:
                 self.close()
                 exchange.failed(error, self._address.path)
@@ -45,7 +45,7 @@ class _Connection:
         head = exchange.head()
         link = self._socket or self._connect(exchange)
         link.settimeout(exchange.remaining_s())
-        with suppress(BrokenPipeError):  # the daemon may have said why it hung up
+        with suppress(ConnectionError):  # the daemon may have said why it hung up
             for piece in (head + payload,) if len(payload) < _JOIN_BYTES else (head, payload):
                 link.sendall(piece)
             exchange.sent = True

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from milvus_queue.client.places import default_socket
 from milvus_queue.core import wire
-from milvus_queue.core.errors import DaemonUnavailable, OutcomeUnknown, QueueError
+from milvus_queue.core.errors import DaemonUnavailable, OutcomeUnknown, Overloaded, QueueError
 
 RETRY_S = 0.05
 RECEIVE_BYTES = 256 << 10
@@ -79,6 +79,7 @@ class Exchange:
         if call.wait_s is not None:
             self._timeout_s = max(call.wait_s + _ANSWER_S, call.timeout_s or 0)
         self.sent = False  # at least once in full, so the daemon may have acted on it
+        self._in_doubt = False
 
     def head(self) -> bytes:
         name, arguments, payload, wait_s, _ = self._call
@@ -94,15 +95,22 @@ class Exchange:
             raise TimeoutError("timed out")
         return remaining_s
 
+    def checked(self, reply: wire.Frame) -> wire.Frame:
+        """A daemon at its limits refuses unread, so it cannot say what became of an earlier try."""
+        if self._in_doubt and reply.name == Overloaded.__name__:
+            raise ConnectionRefusedError("it is overloaded")
+        return reply
+
     def failed(self, error: OSError, path: str) -> None:
         """Returns if the call should be tried again after `RETRY_S`."""
+        self._in_doubt = self.sent and self._call.name == "write"
         hopeless = isinstance(error, PermissionError | TimeoutError) or not self._patient
         if hopeless or time.monotonic() + RETRY_S >= self._started + self._timeout_s:
             raise self._error(error, path) from None
 
     def _error(self, error: OSError, path: str) -> QueueError:
         cause = error.strerror or str(error) or "timed out"
-        if self.sent and self._call.name == "write":
+        if self._in_doubt:
             return OutcomeUnknown(
                 f"the daemon at {path} gave no answer within {self._timeout_s:g} s ({cause}); the "
                 "write may be in the journal. It is safe to repeat, unless it has no key of its "
@@ -111,6 +119,6 @@ class Exchange:
         step = (
             "join the socket's group, or run as the daemon's user"
             if isinstance(error, PermissionError)
-            else "start it with `milvus-queue serve`, or point to its socket"
+            else "start it (`systemctl start milvus-queue`, or `milvus-queue serve`)"
         )
         return DaemonUnavailable(f"cannot reach the daemon at {path} ({cause}); {step}")
