@@ -5,6 +5,7 @@ from typing import Any
 from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import DELETE_OPS, WHOLE_ROW_OPS, Op, Row, Write
+from milvus_queue.milvus import proto
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import dynamic_values
 from milvus_queue.milvus.fields.base import Broken, wrong_type
@@ -148,6 +149,8 @@ def _check_unfolded(schema: Schema, write: Write) -> None:
         seen.add(row[schema.key])
         if uniform and row.keys() != rows[0].keys():
             raise InvalidWrite.at("needs the same fields as the first row of this call", place)
+    if write.field_ops and not hasattr(proto.schema, "FieldPartialUpdateOp"):
+        raise InvalidWrite.at("field_ops needs pymilvus 2.6.17 or newer where the daemon runs")
     for name, field_op in (write.field_ops or {}).items():
         field = schema.fields.get(name)
         is_array = field is not None and isinstance(field.type, Array) and name in rows[0]
