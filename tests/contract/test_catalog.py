@@ -42,7 +42,7 @@ def test_an_alias_stands_for_its_collection(milvus, client, raw, name, expect):
     client.create_alias(milvus.create(name), alias)
     client.upsert(alias, memory("a"))
     described = raw.call("DescribeCollection", collection_name=alias)
-    assert described.collection_name == name
+    assert described.schema.name == name
     assert described.aliases == expect(full=[alias], lite=[])
     assert client.list_aliases(name)["aliases"] == [alias]
     assert milvus.rows(name) == [memory("a")]

@@ -1,6 +1,7 @@
 """Ways to make the stand-in misbehave, as `standin.faults.<command>`.
 
     fail(code, reason=...)            an error in the body; nothing is applied
+    answer(reply)                     this message, or these bytes; nothing is applied
     abort(grpc.StatusCode.X)          a gRPC error; nothing is applied
     drop_reply(hang=False)            apply, then give UNAVAILABLE, or hang until the caller leaves
     delay(seconds)                    wait, then carry on
@@ -24,6 +25,7 @@ from tests.support.model import Code, refused
 from tests.support.waiting import wait_until
 
 WRITES = ("Insert", "Upsert", "Delete")
+PROBES = ("GetComponentStates", "GetVersion", "Connect")
 READS = ("Query", "Search", "HybridSearch")
 
 
@@ -104,6 +106,9 @@ class Faults:
 
     def fail(self, code, reason="injected failure", **match):
         return self._add(Fault(lambda call, *_: refused(call.method, code, reason), **match))
+
+    def answer(self, reply, **match):
+        return self._add(Fault(lambda *_: reply, **match))
 
     def abort(self, status=grpc.StatusCode.UNAVAILABLE, reason="injected failure", **match):
         return self._add(Fault(lambda call, context, _: context.abort(status, reason), **match))

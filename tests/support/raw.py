@@ -41,10 +41,13 @@ class Raw:
     def __exit__(self, *_):
         self.channel.close()
 
+    def request(self, method, **fields):
+        return MESSAGES[method][0](**fields)
+
     def call(self, method, request=None, *, timeout=10, **fields):
         """Send `request`, or else one made of `fields`."""
         if request is None:
-            request = MESSAGES[method][0](**fields)
+            request = self.request(method, **fields)
         return getattr(self.stub, method)(request, timeout=timeout, metadata=self.metadata)
 
     def code(self, method, request=None, **options):

@@ -7,10 +7,11 @@ from typing import Any
 import msgpack
 from xxhash import xxh3_64_digest
 
+from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.fold import Scope
 from milvus_queue.core.ops import DEFAULT_DATABASE, DELETE_OPS, Write, lane_of, split_lane
 from milvus_queue.milvus import faults, proto
-from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link, Server
 from milvus_queue.milvus.proto import Message, common, milvus
 from milvus_queue.milvus.schema import Schema
@@ -18,6 +19,14 @@ from milvus_queue.milvus.schema import Schema
 DEFAULT_PARTITION = "_default"
 _LOADED = (common.LoadStateLoading, common.LoadStateLoaded)
 _NO_INDEX = 700
+
+
+def lane_if_valid(database: str, name: str) -> str | None:
+    """Lite takes names that full Milvus refuses. The queue keeps no lane for those."""
+    try:
+        return lane_of(database, name)
+    except InvalidWrite:
+        return None
 
 
 @dataclass(eq=False)
@@ -33,6 +42,15 @@ class Collection:
         self.id: int = self.described.collectionID
         self.schema = Schema(self.described)
 
+    def may_have_partition(self, name: str) -> bool:
+        """The list is short if Milvus would not give it, as for a token that may only write."""
+        return name in self.partitions or self.described.num_partitions > len(self.partitions)
+
+    def is_described_by(self, reply: Message) -> bool:
+        """Whether a DescribeCollectionResponse shows this collection, with nothing changed."""
+        parts = ("collectionID", "update_timestamp", "schema", "properties", "num_partitions")
+        return all(getattr(reply, part) == getattr(self.described, part) for part in parts)
+
     def request(self, method: str, **fields: Any) -> Message:
         return proto.request_type(method)(
             db_name=self.database, collection_name=self.name, **fields
@@ -40,8 +58,8 @@ class Collection:
 
     def scope(self, write: Write) -> Scope:
         """With no partition named, a delete covers them all and a row goes to the default one."""
-        several = self.described.num_partitions != 1 and not self.schema.partition_key
-        if several:
+        several = self.described.num_partitions != 1 or len(self.partitions) > 1
+        if several and not self.schema.partition_key:
             fallback = "" if write.op in DELETE_OPS else DEFAULT_PARTITION
             return Scope(write.partition or fallback, write.namespace)
         return Scope(
@@ -103,9 +121,10 @@ class Catalog:
         described.ClearField("request_time")
         database, name = split_lane(lane)
         # Milvus echoes an alias as `collection_name`, and gives the real name in the schema.
-        names = (described.schema.name, described.collection_name)
-        aliased = name in described.aliases or described.collection_name not in ("", name)
-        real = lane_of(database, next((n for n in names if aliased and n and n != name), name))
+        real = lane_if_valid(database, described.schema.name or name)
+        if not real or not any(field.is_primary_key for field in described.schema.fields):
+            why = f"{lane} has no primary key, or a name that full Milvus would refuse"
+            raise Fault(Outcome.NOT_NOW, why, unapplied=True)
         self.aliases.pop(real, None)
         if real != lane:
             self.collections.pop(lane, None)
@@ -151,17 +170,17 @@ class Catalog:
     async def sweep(self, timeout_s: float) -> None:
         """Refresh everything that Milvus lists. Raises `Fault` if it goes away."""
         listed = await self._optional("ListDatabases", milvus.ListDatabasesRequest(), timeout_s)
-        lanes = {*self.collections, *self.aliases}
+        lanes: set[str | None] = {*self.collections, *self.aliases}
         complete = []
         for database in listed.db_names if listed else [DEFAULT_DATABASE]:
             request = milvus.ShowCollectionsRequest(db_name=database)
             if shown := await self._optional("ShowCollections", request, timeout_s):
-                lanes.update(lane_of(database, name) for name in shown.collection_names)
+                lanes.update(lane_if_valid(database, name) for name in shown.collection_names)
                 complete.append(database)
             request = milvus.ListAliasesRequest(db_name=database)
             if shown := await self._optional("ListAliases", request, timeout_s):
-                lanes.update(lane_of(database, name) for name in shown.aliases)
-        for lane in sorted(lanes):
+                lanes.update(lane_if_valid(database, name) for name in shown.aliases)
+        for lane in sorted(filter(None, lanes)):
             try:
                 await self.refresh(lane, timeout_s)
             except Fault as fault:

@@ -71,9 +71,14 @@ class Channel:
         return reply
 
     def stream(
-        self, path: str, requests: AsyncIterator[bytes], timeout_s: float | None, headers: Headers
+        self,
+        path: str,
+        requests: bytes | AsyncIterator[bytes],
+        timeout_s: float | None,
+        headers: Headers,
     ) -> Any:
-        method: Any = self._channel.stream_stream(path)
+        lone = isinstance(requests, bytes)
+        method: Any = (self._channel.unary_stream if lone else self._channel.stream_stream)(path)
         return method(requests, timeout=timeout_s, metadata=self._headers(headers))
 
     async def reset(self) -> None:

@@ -7,7 +7,7 @@ from milvus_queue.milvus.proto import Message, common
 _BOUNDED_LAG_S = 5.0  # Milvus's default for how stale a Bounded read may be
 _RECENT_S = 60.0
 _TICKS_PER_S = 1000 << 18
-_SPECIAL_TIMESTAMPS = 2  # up to here, a guarantee stands for a level and not for a time
+_BOUNDED_GUARANTEE = 2  # up to here, a guarantee stands for a level and not for a time
 
 
 class Delivered(NamedTuple):
@@ -23,21 +23,38 @@ def skips_wait(request: Message) -> bool:
 
 def include(request: Message, default_level: int, delivered: Delivered, now: float) -> bool:
     """Raise a read's guarantee to cover `delivered`, and never lower it. True if it changed."""
-    asked = request.guarantee_timestamp
-    level = default_level if request.use_default_consistency else request.consistency_level
-    parameters = getattr(request, "query_params", None) or getattr(request, "search_params", ())
-    pinned = asked > _SPECIAL_TIMESTAMPS and any(pair.key == "iterator" for pair in parameters)
-    strong = level == common.Strong and (request.use_default_consistency or not asked)
+    asked, level = request.guarantee_timestamp, _level(request, default_level)
     age_s = now - delivered.at
-    if pinned or strong or (level == common.Bounded and age_s > _RECENT_S):
+    long_ago = age_s > _RECENT_S
+    # An iterator's guarantee is also its snapshot: one from here would hide all later writes.
+    iterator = _is_iterator(request)
+    if level == common.Strong or (level == common.Bounded and long_ago) or (iterator and asked):
         return False
+    if delivered.timestamp and not iterator:
+        # A Bounded read must also see what other hosts wrote since. The local clock only measures
+        # elapsed time here: a timestamp ahead of Milvus's own would block the read.
+        since_s = max(age_s - _BOUNDED_LAG_S, 0) if level == common.Bounded else 0
+        view = common.Session, max(asked, delivered.timestamp + int(since_s * _TICKS_PER_S))
+    elif long_ago and asked <= _BOUNDED_GUARANTEE:
+        view = common.Bounded, 0  # covers the delivery, and is cheaper than Strong
+    else:
+        view = common.Strong, 0
     request.use_default_consistency = False
-    if not delivered.timestamp:
-        request.consistency_level, request.guarantee_timestamp = common.Strong, 0
-        return True
-    # A Bounded read must also see what other hosts wrote since. The local clock only measures
-    # elapsed time here: a timestamp ahead of Milvus's own would block the read.
-    since_s = max(age_s - _BOUNDED_LAG_S, 0) if level == common.Bounded else 0
-    request.consistency_level = common.Session
-    request.guarantee_timestamp = max(asked, delivered.timestamp + int(since_s * _TICKS_PER_S))
+    request.consistency_level, request.guarantee_timestamp = view
     return True
+
+
+def _level(request: Message, default_level: int) -> int:
+    """Strong is also the unset level, and then a guarantee, if there is one, decides."""
+    if request.use_default_consistency:
+        return default_level
+    asked = request.guarantee_timestamp
+    level = request.consistency_level
+    if level == common.Strong and asked:
+        level = common.Bounded if asked == _BOUNDED_GUARANTEE else common.Customized
+    return int(level)
+
+
+def _is_iterator(request: Message) -> bool:
+    parameters = getattr(request, "query_params", None) or getattr(request, "search_params", ())
+    return any(pair.key == "iterator" and pair.value.lower() == "true" for pair in parameters)

@@ -66,7 +66,9 @@ class Fault(Exception):
 def from_status(status: Message, *, lite: bool) -> Fault | None:
     if not (status.code or status.error_code):
         return None
-    code = status.code or (100 if status.error_code == _LEGACY_NOT_FOUND else _UNTYPED)
+    # DescribeCollection reports a missing collection in the old forms, with no code.
+    absent = status.error_code == _LEGACY_NOT_FOUND or "can't find collection" in status.reason
+    code = status.code or (100 if absent else _UNTYPED)
     if lite:
         # Lite has one code for all that is invalid, a missing database included.
         missing = "database" in status.reason.lower() and "not exist" in status.reason
@@ -84,7 +86,8 @@ def from_status(status: Message, *, lite: bool) -> Fault | None:
 
 def from_rpc(error: AioRpcError, elapsed_s: float) -> Fault:
     code, details = error.code(), error.details() or ""
-    reason = f"{code.name}: {details}"
+    # gRPC opens with words that say nothing, and would crowd the cause out of a message.
+    reason = f"{code.name}: {details.rpartition('; last error: ')[2].removeprefix('UNKNOWN: ')}"
     if code == StatusCode.UNAVAILABLE:
         unsent = "failed to connect" in details.lower() or "resol" in details
         # A call that had stalled before its connection broke is as likely to land late as any.

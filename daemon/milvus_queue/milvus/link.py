@@ -23,6 +23,7 @@ log = structlog.get_logger()
 PROBE_TIMEOUT_S = 1.0
 FIRST_PROBE_WAIT_S = 8.0  # long enough for the embedded Milvus to start
 _PROBES_PER_RESET = 10
+_OUT_OF_SERVICE = (proto.common.Abnormal, proto.common.Stopping)
 
 
 @dataclass
@@ -40,8 +41,18 @@ class Server:
     @property
     def can_update(self) -> bool:
         """Older servers ignore the flag for a partial update, and would null the other fields."""
+        return not self._number or self._number >= (2, 6, 2)
+
+    @property
+    def refuses_repeated_keys(self) -> bool:
+        """In one Upsert."""
+        return self._number >= (2, 6, 8)
+
+    @property
+    def _number(self) -> tuple[int, ...]:
+        """Empty for Lite, and for a build that is not a release."""
         number = re.match(r"v?(\d+)\.(\d+)\.(\d+)", self.version)
-        return not number or tuple(map(int, number.groups())) >= (2, 6, 2)
+        return tuple(map(int, number.groups())) if number else ()
 
 
 class Link:
@@ -140,9 +151,11 @@ class Link:
         was_open = self.circuit.state != "closed"
         started = self._now()
         try:
-            await self._ask("CheckHealth")
             if not self._greeted or self.server.wants_token:
                 await self._greet()
+            else:
+                # Not CheckHealth: it polls every node of a cluster, and is slow if any one is.
+                await self._ask("GetVersion" if self.server.lite else "GetComponentStates")
         except Fault as fault:
             self._steady_since = float("inf")
             # One slow probe can be a busy Milvus; it takes an open circuit to call that an outage.
@@ -190,6 +203,8 @@ class Link:
         reply = proto.reply_type(method).FromString(answer)
         if reply.status.code in (1, 2):  # starting or stopping
             raise Fault(Outcome.UNREACHABLE, f"Milvus is not ready: {reply.status.reason}")
+        if method == "GetComponentStates" and reply.state.state_code in _OUT_OF_SERVICE:
+            raise Fault(Outcome.UNREACHABLE, "Milvus is not ready: it reports itself unhealthy")
         return None if reply.status.code else reply
 
     def _failed(self, fault: Fault) -> None:

@@ -1,5 +1,6 @@
 """Insert, Upsert and Delete from an SDK: turning them into ops, and answering as Milvus would."""
 
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -29,12 +30,32 @@ class StaleSchema(InvalidWrite):
     """The SDK built its columns for an older schema. Told so, it refreshes and sends again."""
 
 
-def decode(method: str, request: Message, collection: Collection) -> tuple[Op, list[Any]]:
+def require_journalable(method: str, request: Message, collection: Collection) -> None:
     """Raises `Unsupported` for a write whose caller needs Milvus's own answer."""
-    schema = collection.schema
     used = {field.name for field, _ in request.ListFields()}
     if (extra := used - _UNDERSTOOD) or len(UnknownFieldSet(request)):
         raise Unsupported(f"a write with {min(extra, default='options newer than the daemon')}")
+    # Whether Milvus minds a namespace that is missing or unwanted depends on its version.
+    has_namespaces = getattr(collection.described.schema, "enable_namespace", False)
+    if request.HasField("namespace") != has_namespaces:
+        raise Unsupported("a write that differs from its collection in the use of namespaces")
+    if method == "Delete":
+        return
+    schema = collection.schema
+    if schema.auto_id:
+        raise Unsupported("a write with auto_id")
+    if schema.unsupported or schema.takes_outputs:
+        raise Unsupported("a write with fields that the journal cannot hold")
+    if request.num_rows > limits.CALL_ROWS:
+        raise Unsupported(f"a write of more than {limits.CALL_ROWS:,} rows")
+
+
+def decode(
+    method: str, request: Message, collection: Collection, server: Server
+) -> tuple[Op, list[Any]]:
+    """Raises `InvalidWrite`, `Unsupported`."""
+    schema = collection.schema
+    require_journalable(method, request, collection)
     if method == "Delete":
         values = {name: _template(value) for name, value in request.expr_template_values.items()}
         text = fill_templates(request.expr, values)
@@ -42,18 +63,22 @@ def decode(method: str, request: Message, collection: Collection) -> tuple[Op, l
         if keys and len(keys) > limits.CALL_ROWS:
             keys = None  # as a filter it is still one call to Milvus
         return (Op.FILTER_DELETE, [text]) if keys is None else (Op.DELETE, keys)
-    if schema.auto_id or schema.unsupported or schema.takes_outputs:
-        raise Unsupported("a write with auto_id" if schema.auto_id else "a write of such fields")
     if request.schema_timestamp not in (0, collection.described.update_timestamp):
         raise StaleSchema.at(f"the schema of {collection.lane} has changed; describe it again")
-    if request.num_rows > limits.CALL_ROWS:
-        raise Unsupported(f"a write of more than {limits.CALL_ROWS:,} rows")
     rows = read_columns(request.fields_data, schema, request.num_rows)
     if not rows:
         raise InvalidWrite.at("a write needs at least one row, and its key")
     if method == "Insert":
         return Op.INSERT, rows
+    if len(rows) > 1 and schema.key in rows[0] and server.refuses_repeated_keys:
+        _refuse_repeats([row[schema.key] for row in rows], schema.key)
     return Op.PARTIAL_UPSERT if request.partial_update else Op.UPSERT, rows
+
+
+def _refuse_repeats(keys: list[Any], field: str) -> None:
+    if len(set(keys)) < len(keys):
+        [(key, _)] = Counter(keys).most_common(1)
+        raise InvalidWrite.at(f"duplicate primary key {key!r:.80} in one upsert", field=field)
 
 
 def _template(value: Message) -> Any:

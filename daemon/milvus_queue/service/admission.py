@@ -3,8 +3,13 @@
 import asyncio
 from contextvars import ContextVar
 
+import structlog
+
 from milvus_queue.core.admission import Bounds, Grant, Limiter
+from milvus_queue.core.errors import Overloaded
 from milvus_queue.service.settings import Settings
+
+log = structlog.get_logger()
 
 
 def bounds_of(settings: Settings) -> Bounds:
@@ -37,7 +42,13 @@ class _Admitted:
         admission = self._admission
         if (parent := admission.held.get()) and parent.active:
             return
-        self._grant = grant = admission.limiter.ask(self._size, admission.now())
+        limiter = admission.limiter
+        try:
+            self._grant = grant = limiter.ask(self._size, admission.now())
+        except Overloaded as error:
+            if limiter.shed == 1 or not limiter.shed % 1000:
+                log.warning("call shed", total=limiter.shed, reason=str(error))
+            raise
         admission.held.set(grant)
         if not grant.active:
             turn = asyncio.Event()

@@ -1,6 +1,6 @@
 """All that the daemon is started with, read and checked before anything is touched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from milvus_queue.service.settings import (
@@ -19,10 +19,10 @@ _SOCKET_PATH_BYTES = 107
 class Launch:
     directory: Path
     socket: Path
-    sources: Sources
+    sources: Sources = field(repr=False)  # the environment may hold the token
     settings: Settings
-    token: str | None
-    tls: tuple[bytes, bytes] | None  # the port's key and certificate
+    token: str | None = field(repr=False)
+    tls: tuple[bytes, bytes] | None = field(repr=False)  # the port's key and certificate
     authority: bytes | None  # the certificate that signs Milvus's
 
     @classmethod

@@ -9,11 +9,11 @@ from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.consistency import Delivered
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.fields.base import Unsupported
-from milvus_queue.milvus.proto import Message, common
+from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.reads import Read
 from milvus_queue.service.advice import Advice
 from milvus_queue.service.drain import Drain
-from milvus_queue.service.keeper import Keeper
+from milvus_queue.service.keeper import LOOKUP_TIMEOUT_S, Keeper
 from milvus_queue.service.parts import Parts
 
 READ_WAIT_S = 60.0
@@ -30,11 +30,34 @@ class Reads:
 
     async def catch_up(self, operation: str, lanes: list[str], timeout_s: float) -> None:
         """Wait for the collections' earlier writes. Raises `MilvusAway` if they do not arrive."""
+        await self.resolve(operation, lanes)
         busy = [name for lane in lanes for name in self._parts.lanes_of(lane)]
         if busy and not await self._drain.catch_up(busy, timeout_s):
             [lane, *_] = self._drain.behind(busy, self._parts.ledger.last)
             why = f"Earlier writes to {lane} are not delivered yet."
             raise self._advice.degraded(operation, lane, why)
+
+    async def resolve(self, operation: str, lanes: list[str]) -> None:
+        """Learn which names share a collection: aliases can be made and moved elsewhere.
+
+        That includes the names that writes were accepted under while Milvus was away.
+        """
+        catalog = self._parts.catalog
+        on_trust = [lane for lane in self._parts.state.lanes if not catalog.known(lane)]
+        for lane in {*lanes, *(lane for lane in on_trust if not self.is_missing(lane))}:
+            try:
+                if lane in catalog.aliases:
+                    await catalog.describe(lane, LOOKUP_TIMEOUT_S)
+                elif lane not in catalog.collections:
+                    await self._keeper.look_up(lane)
+            except Fault as fault:
+                if fault.outcome in (Outcome.UNREACHABLE, Outcome.TIMED_OUT):
+                    raise self._failure(operation, lane, fault) from None
+
+    def is_missing(self, lane: str) -> bool:
+        """Whether the lane's writes are held because Milvus has no such collection."""
+        courier = self._drain.couriers.get(lane)
+        return bool(courier and courier.fault and courier.fault.code in faults.NOT_FOUND)
 
     async def prepare(
         self, operation: str, lane: str, request: Message, timeout_s: float | None
@@ -54,10 +77,12 @@ class Reads:
         await self.catch_up(operation, [lane], wait_s)
         if parts.link.server.lite:
             return False  # it has one view, the latest
+        if not (collection := parts.catalog.known(lane)):
+            return False  # then nothing was delivered to it
         # What an earlier run of the daemon delivered, it delivered before this one started.
         unknown = Delivered(0, self._drain.started_at)
-        delivered = self._drain.delivered.get(parts.catalog.real(lane), unknown)
-        default = collection.described.consistency_level if collection else common.Session
+        delivered = self._drain.delivered.get(collection.lane, unknown)
+        default = collection.described.consistency_level
         return consistency.include(request, default, delivered, parts.now())
 
     async def collection(self, operation: str, lane: str, *, fresh: bool = False) -> Collection:

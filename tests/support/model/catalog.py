@@ -125,7 +125,7 @@ def describe_collection(model, database, request):
     return milvus.DescribeCollectionResponse(
         schema=collection.schema,
         collectionID=collection.id,
-        collection_name=collection.name,
+        collection_name=request.collection_name,  # echoed, even if it is an alias
         db_name=database.name,
         aliases=database.aliases_of(collection),
         created_timestamp=collection.created,

@@ -33,6 +33,7 @@ SERVER_WIDE = {
     "CheckHealth",
     "CreateDatabase",
     "DropDatabase",
+    "GetComponentStates",
     "GetVersion",
     "ListDatabases",
 }

@@ -7,6 +7,8 @@ from tests.support.model.refusal import Code, Refusal
 
 
 def connect(model, _, request):
+    if not model.healthy:
+        raise Refusal("service not ready", Code.NOT_READY)
     info = common.ServerInfo(build_tags=model.version, deploy_mode="STANDALONE")
     return milvus.ConnectResponse(server_info=info, identifier=model.new_id())
 
@@ -17,6 +19,11 @@ def get_version(model, _, request):
 
 def check_health(model, _, request):
     return milvus.CheckHealthResponse(isHealthy=model.healthy)
+
+
+def get_component_states(model, _, request):
+    state = milvus.ComponentInfo(state_code=common.Healthy if model.healthy else common.Abnormal)
+    return milvus.ComponentStates(state=state)
 
 
 def alloc_timestamp(model, _, request):

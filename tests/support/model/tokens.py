@@ -26,7 +26,7 @@ BOOLEANS = {"true": True, "false": False}
 
 
 def tokenize(text):
-    return [*(_token(m.lastgroup, m[m.lastgroup]) for m in TOKEN.finditer(text)), END]
+    return [*(_token(m.lastgroup, m[m.lastgroup]) for m in TOKEN.finditer(text.rstrip())), END]
 
 
 def unparsable(why):

@@ -1,8 +1,6 @@
 """The port's listener: the token check, routing, and errors in the form that SDKs act on."""
 
-import asyncio
 import hmac
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
@@ -11,18 +9,24 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from milvus_queue.core import limits
-from milvus_queue.core.errors import Forbidden, InvalidRequest, OutcomeUnknown, QueueError
+from milvus_queue.core.errors import (
+    Forbidden,
+    InvalidRequest,
+    OutcomeUnknown,
+    Overloaded,
+    QueueError,
+)
 from milvus_queue.milvus import mutations, proto
 from milvus_queue.milvus.channel import Channel, Headers, authorization
-from milvus_queue.milvus.faults import Fault, from_rpc
-from milvus_queue.service.port import writes
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.service.port import receiver, streams, writes
 from milvus_queue.service.port.call import PortCall
-from milvus_queue.service.port.forward import Forwarder
+from milvus_queue.service.port.forward import forward
 from milvus_queue.service.queue import Queue
 from milvus_queue.service.settings import BadSetting
 
 _OPTIONS = (
-    ("grpc.max_receive_message_length", limits.CALL_BYTES),
+    *receiver.OPTIONS,
     ("grpc.max_send_message_length", -1),
     ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
     # SDKs ping every 10 s, idle or not, and by default a server hangs up on that.
@@ -46,10 +50,11 @@ _UNARY = {
 class Port(grpc.GenericRpcHandler):
     def __init__(self, queue: Queue, channel: Channel, token: str | None) -> None:
         self._queue, self._channel = queue, channel
-        self._forwarder = Forwarder(queue)
         self._token = authorization(token).encode() if token else None
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
-        unary = grpc.unary_unary_rpc_method_handler
+        self._receiver = receiver.Receiver()
+        self._streams = 0
+        unary = grpc.stream_unary_rpc_method_handler  # the same on the wire, but read on demand
         self._handlers: dict[str, Any] = {
             path: unary(partial(self._unary, name)) for path, name in _UNARY.items()
         }
@@ -90,38 +95,26 @@ class Port(grpc.GenericRpcHandler):
         why = "milvus-queue: present the same token as the daemon uses for Milvus"
         await context.abort(StatusCode.UNAUTHENTICATED, why)
 
-    async def _unary(self, method: str, payload: bytes, context: Any) -> bytes:
-        call = PortCall(method, payload, _headers(context), context)
+    async def _unary(self, method: str, _: object, context: Any) -> bytes:
         try:
+            payload = await self._receiver.receive(context)
+            call = PortCall(method, payload, _headers(context), context)
             if method in mutations.METHODS:
-                return await writes.write(self._queue, self._forwarder, call)
-            return await self._forwarder.forward(call)
+                return await writes.write(self._queue, call)
+            return await forward(self._queue, call)
         except (QueueError, Fault) as error:
             _fail(context, error)
             return b""
 
-    async def _stream(self, path: str, requests: AsyncIterator[bytes], context: Any) -> None:
-        queue, operation = self._queue, path.rpartition("/")[2][:80]
+    async def _stream(self, path: str, _: object, context: Any) -> None:
         try:
-            await queue.reads.require_milvus(operation, None)
-            # Only its start is admitted: a stream can stay open for days.
-            async with queue.parts.reads.admit(0):
-                upstream = self._channel.stream(
-                    path, requests, context.time_remaining(), _headers(context)
-                )
+            if self._streams >= limits.CONNECTIONS:
+                raise Overloaded(f"milvus-queue is overloaded: {self._streams} streams are open")
+            self._streams += 1
             try:
-                async for reply in upstream:
-                    await context.write(reply)
-            except AioRpcError as error:
-                if error.code() == StatusCode.UNAVAILABLE:
-                    raise queue.advice.degraded(operation, None, "Milvus gave no answer.") from None
-                raise from_rpc(error, 0) from error
-            except asyncio.CancelledError:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                raise queue.advice.degraded(operation, None) from None
+                await streams.relay(self._queue, self._channel, path, _headers(context), context)
             finally:
-                upstream.cancel()
+                self._streams -= 1
         except (QueueError, Fault) as error:
             _fail(context, error)
 

@@ -6,21 +6,21 @@ from milvus_queue.milvus import mutations
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.service.intake import Items
+from milvus_queue.service.port import unjournaled
 from milvus_queue.service.port.call import PortCall
-from milvus_queue.service.port.forward import Forwarder
 from milvus_queue.service.queue import Queue
 
 
-async def write(queue: Queue, forwarder: Forwarder, call: PortCall) -> bytes:
+async def write(queue: Queue, call: PortCall) -> bytes:
     message, reply = call.request, None
-    name = message.collection_name
+    name, server = message.collection_name, queue.parts.link.server
 
     def decode(collection: Collection | None) -> Items:
         nonlocal reply
         if collection is None:
             why = f"The daemon has never seen {name}, so it cannot check the write."
             raise queue.advice.degraded(call.method, None, why)
-        op, items = mutations.decode(call.method, message, collection)
+        op, items = mutations.decode(call.method, message, collection, server)
         reply = op, items, collection.schema.key
         return Items(op, items)
 
@@ -28,11 +28,15 @@ async def write(queue: Queue, forwarder: Forwarder, call: PortCall) -> bytes:
     namespace = message.namespace if message.HasField("namespace") else None
     request = Request(call.database, name, Op.UPSERT, message.partition_name, namespace)
     try:
+        lane = lane_of(call.database, name)
+        if (known := queue.parts.catalog.known(lane)) and not server.wants_token:
+            # The intake would fetch the schema afresh for each one, as it does before a refusal.
+            mutations.require_journalable(call.method, message, known)
         await queue.intake.accept(request, len(call.payload), decode)
     except InvalidWrite as error:
         return bytes(mutations.refusal(error).SerializeToString())
     except Unsupported as what:
-        return await forwarder.forward_write(call, lane_of(call.database, name), str(what))
+        return await unjournaled.write(queue, call, lane, str(what))
     assert reply is not None
-    answer = mutations.acknowledgement(call.method, *reply, queue.parts.link.server)
+    answer = mutations.acknowledgement(call.method, *reply, server)
     return bytes(answer.SerializeToString())
