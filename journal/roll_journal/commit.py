@@ -92,9 +92,18 @@ def decode(value: bytes | memoryview) -> Commit:
             "run the release that wrote it"
         )
     try:
-        return Commit(*msgpack.unpackb(index, use_list=False, strict_map_key=False))
+        commit = Commit(*msgpack.unpackb(index, use_list=False, strict_map_key=False))
+        first, end, _, _, heads, sizes, checksums = commit
+        if (
+            type(heads) is type(sizes) is type(checksums) is tuple
+            and len(heads) == len(sizes) == len(checksums)
+            and type(sum(sizes, end - first)) is int
+            and first <= end
+        ):
+            return commit
     except (ValueError, TypeError):
-        raise Damaged("a commit's index cannot be decoded") from None
+        pass
+    raise Damaged("a commit's index is malformed")
 
 
 def offsets(value: bytes | memoryview, commit: Commit) -> list[int]:

@@ -1,4 +1,4 @@
-"""`disk` comes before `daemons` among a test's arguments, so that it is unmounted after they end."""
+"""`disk` comes before `daemons` among a test's arguments, so it is unmounted after they end."""
 
 import shutil
 from contextlib import closing

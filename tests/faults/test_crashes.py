@@ -4,12 +4,16 @@ import os
 import random
 import signal
 import time
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
 
+from roll_journal import Damaged, Gap, Journal, JournalError
 from tests.faults.load import Load
+from tests.journal.helpers import Clock, bodies, replayed, start, write
+from tests.support.samples import memory
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 
@@ -43,6 +47,9 @@ class Trial:
         wait_until(lambda: self.daemon.status()["milvus"]["up"], 60, what="the embedded Milvus")
         with Server(self.daemon.port_uri) as server:
             return question(server)
+
+    def rows(self):
+        return self._ask_milvus(lambda milvus: milvus.rows("memories"))
 
     def _children(self):
         return [entry["pid"] for entry in self.daemon.logs("embedded Milvus Lite started")[-1:]]
@@ -87,8 +94,7 @@ class Trial:
         acknowledged = sum(receipt.count for receipt in load.receipts)
         assert (counters["accepted"], counters["delivered"]) == (acknowledged, acknowledged)
         assert len({receipt.seq for receipt in load.receipts}) == len(load.receipts)
-        found = self._ask_milvus(lambda milvus: milvus.rows("memories"))
-        assert found == [load.rows[key] for key in sorted(load.rows)]
+        assert self.rows() == [load.rows[key] for key in sorted(load.rows)]
         assert daemon.cli("verify").returncode == 0
         assert "Traceback" not in daemon.log_text()
         print(f"{crashes} crashes, {len(load.receipts)} calls, {acknowledged} rows")
@@ -121,21 +127,50 @@ def test_control_a_power_cut_is_fatal_when_the_journal_does_not_sync(
     disk, daemons, standin, strace
 ):
     trial = Trial(daemons, standin, disk, strace("fdatasync", "retval=0"))
-    with closing(trial.daemon.client()) as client:
+    with trial.daemon.client() as client:
         receipts = [client.delete("memories", ids=[f"{n}"]) for n in range(50)]
     trial.crash()
-    replayed = trial.daemon.cli("replay", "--json")
-    assert replayed.returncode == os.EX_DATAERR or f'"accepted":{len(receipts)},' not in "".join(
-        replayed.stdout.split()
-    )
+    with closing(Journal(trial.daemon.dir)) as journal, suppress(Damaged):
+        list(journal.replay()[1])
+        assert journal.missing([receipts[-1].seq])
 
 
 @ROOMY
 @pytest.mark.soak
 def test_control_a_power_cut_is_fatal_when_the_embedded_milvus_is_not_synced(disk, daemons, strace):
     trial = Trial(daemons, "embedded", disk)
-    trial.daemon.stop()
-    trial.daemon.prefix = strace("fsync", "retval=0")  # the journal's commits use fdatasync
-    trial.daemon.start()
-    with pytest.raises(AssertionError, match="assert"):
-        trial.run(1)
+    daemon = trial.daemon
+    daemon.stop()
+    daemon.prefix = strace("fsync", "retval=0")  # the journal's commits use fdatasync
+    client = daemon.start().client()
+    assert client.wait(client.upsert("memories", memory("a")), timeout=90).state == "delivered"
+    trial.crash()
+    assert daemon.start().status()["counters"]["delivered"] == 1
+    assert trial.rows() == []
+
+
+def test_a_power_cut_at_any_step_of_a_roll_or_a_close_loses_nothing(disk, monkeypatch):
+    clock, written, real_fsync = Clock(), [], os.fsync
+    for step in count():
+        journal, syncs = start(disk.path / "state", clock), count()
+        written.append(b"%d" % step)
+        write(journal, written[-1])
+
+        def fsync(descriptor, syncs=syncs, step=step):
+            if next(syncs) == step:
+                disk.cut_power()
+            real_fsync(descriptor)
+
+        with monkeypatch.context() as patch, closing(journal), suppress(JournalError, OSError):
+            patch.setattr(os, "fsync", fsync)
+            journal.roll(b"state")
+            write(journal, b"after the roll")
+            written.append(b"after the roll")
+            journal.close(b"state")
+        disk.reboot()
+        with closing(start(disk.path / "state", clock)) as journal:
+            assert bodies(journal) == written
+        assert not any(isinstance(found, Gap) for found in replayed(disk.path / "state")[1])
+        if next(syncs) <= step:
+            break
+    assert step > 6

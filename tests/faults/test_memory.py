@@ -3,6 +3,8 @@
 import asyncio
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,19 +95,20 @@ def test_a_million_rows_build_up_replay_and_drain_within_350_mb(daemons, sink):
 
 def test_ten_minutes_of_steady_load_leave_memory_and_open_files_flat(daemons, sink):
     daemon = daemons(sink, {"journal": {"roll_cycle": "minutely"}})
-    samples, started = [], time.monotonic()
-    for second in range(600):
-        write_singly(daemon, range(second * 200, (second + 1) * 200))  # on new connections
-        daemon.status()
-        time.sleep(max(started + second + 1 - time.monotonic(), 0))
-        mappings = Path(f"/proc/{daemon.pid}/maps").read_text().count(".lmdb")
-        samples.append((daemon.rss_anon(), daemon.open_files(), mappings))
-    # Sessions are remembered up to a bound, which this load reaches within the first half.
+    client, samples, started = daemon.client(), [], time.monotonic()
+    with ThreadPoolExecutor(8) as writers:
+        for second in range(600):
+            rows = map(row, range(second * 200, (second + 1) * 200))
+            list(writers.map(partial(client.upsert, "memories"), rows))
+            daemon.status()  # on a new connection
+            time.sleep(max(started + second + 1 - time.monotonic(), 0))
+            mappings = Path(f"/proc/{daemon.pid}/maps").read_text().count(".lmdb")
+            samples.append((daemon.rss_anon(), daemon.open_files(), mappings))
     early, late = (
         [*map(statistics.median, zip(*part, strict=True))]
-        for part in (samples[240:360], samples[480:])
+        for part in (samples[120:240], samples[480:])
     )
-    print(f"{samples[60]=} {early=} {late=} {samples[-1]=}")
-    assert late[0] - early[0] < 8e6
+    print(f"{early=} {late=}")
+    assert late[0] - early[0] < 3e6
     assert late[1] <= early[1] + 1
     assert late[2] <= early[2] + 1

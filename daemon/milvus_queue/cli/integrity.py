@@ -1,5 +1,6 @@
 """verify, repair and replay."""
 
+import os
 import sys
 from contextlib import closing
 from dataclasses import asdict
@@ -9,11 +10,17 @@ from typing import Any
 import click
 
 from milvus_queue.cli import options
+from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import Place, print_json, print_table, with_place
 from milvus_queue.core.records import DISCARD
 from milvus_queue.service import repair as repairing
 from milvus_queue.service.ledger import Ledger
 from roll_journal import Journal, Segment, Shelf, salvage
+
+_DAMAGED_PAYLOAD = (
+    "A write with a damaged payload is never sent: if it is pending, it becomes a dead letter. "
+    "`verify` reports it until its segment is pruned."
+)
 
 
 @click.command()
@@ -35,7 +42,12 @@ def verify(place: Place, archive: Path | None, as_json: bool) -> None:
       milvus-queue verify
     """
     if archive:
-        report = _check(Shelf(archive).segments)
+        if not (segments := Shelf(archive).segments):
+            raise Failure(
+                f"there are no segments in {archive}; name the directory that holds them",
+                os.EX_NOINPUT,
+            )
+        report = _check(segments)
     elif place.position():
         place.ask("roll")  # only a sealed segment can be read from outside the daemon
         sealed = [row for row in place.ask("segments") if not row["live"]]
@@ -43,7 +55,7 @@ def verify(place: Place, archive: Path | None, as_json: bool) -> None:
         problems = (problem["what"] for problem in place.client.status()["problems"])
         report["problems"] += [what for what in problems if what.startswith("Segment ")]
     else:
-        with closing(Journal(place.journal_directory(), readonly=True)) as journal:
+        with _stopped_journal(place) as journal:
             report = _check(journal.shelf.segments)
             if (blocker := repairing.blocker(journal)) and blocker not in report["problems"]:
                 report["problems"].append(blocker)
@@ -56,10 +68,20 @@ def verify(place: Place, archive: Path | None, as_json: bool) -> None:
             click.echo(f"  {problem}")
         if report["problems"]:
             click.echo(
-                "A write with a damaged payload is never sent: it becomes a dead letter. "
+                f"{_DAMAGED_PAYLOAD} "
                 "For anything else, stop the daemon and run `milvus-queue repair`."
             )
     sys.exit(1 if report["problems"] else 0)
+
+
+def _stopped_journal(place: Place) -> "closing[Journal]":
+    if place.position():
+        raise Failure(
+            "the daemon is running; stop it first (under systemd, with `systemctl stop "
+            "milvus-queue.socket milvus-queue`, or the next client would start it again)",
+            os.EX_TEMPFAIL,
+        )
+    return closing(Journal(place.journal_directory(), readonly=True))
 
 
 def _check(segments: list[Segment]) -> dict[str, Any]:
@@ -90,18 +112,21 @@ def repair(place: Place, yes: bool, as_json: bool) -> None:
     Example:
       milvus-queue repair --yes
     """
-    with closing(Journal(place.journal_directory(), readonly=True)) as journal:
-        findings = {segment: salvage.verify(segment).damage for segment in journal.shelf.segments}
-        damaged = [segment for segment, damage in findings.items() if damage]
-        problems = dict.fromkeys(filter(None, [*findings.values(), repairing.blocker(journal)]))
+    with _stopped_journal(place) as journal:
+        findings = {segment: salvage.verify(segment) for segment in journal.shelf.segments}
+        damaged = {segment: found.damage for segment, found in findings.items() if found.damage}
+        problems = dict.fromkeys(filter(None, [*damaged.values(), repairing.blocker(journal)]))
         if not problems:
-            print_json({"lost": [], "originals": []}) if as_json else click.echo(
-                "Nothing to repair."
-            )
+            if as_json:
+                print_json({"lost": [], "originals": []})
+            elif any(found.bad_bodies for found in findings.values()):
+                click.echo(f"Nothing that repair can mend. {_DAMAGED_PAYLOAD}")
+            else:
+                click.echo("Nothing to repair.")
             return
         click.echo("\n".join(problems), err=True)
         options.confirm("Salvage what is sound, and give up the rest?", yes)
-        report = repairing.repair(journal, damaged)
+        report = repairing.repair(journal, list(damaged))
     if as_json:
         print_json(report)
         return
@@ -129,7 +154,7 @@ def replay(place: Place, full: bool, as_json: bool) -> None:
       milvus-queue replay --full
     """
     with (
-        closing(Journal(place.journal_directory(), readonly=True)) as journal,
+        _stopped_journal(place) as journal,
         options.progress("replay", "record") as bar,
     ):
         ledger = Ledger(journal)

@@ -128,6 +128,7 @@ def unpack_items(payload: bytes) -> list[Any]:
             max_array_len=min(limits.CALL_ROWS, len(payload)),  # room is made before it is filled
             max_map_len=limits.CALL_ROWS,
             max_ext_len=0,
+            ext_hook=_no_extension,
             list_hook=hook,
             object_hook=hook,
         )
@@ -139,6 +140,10 @@ def unpack_items(payload: bytes) -> list[Any]:
     if type(items) is not list:
         raise InvalidWrite.at("the rows must be a list")
     return items
+
+
+def _no_extension(code: int, data: bytes) -> None:
+    raise ValueError(f"extension type {code} is not a value")
 
 
 def compact_floats(row: Row) -> Row:

@@ -73,7 +73,7 @@ class FrameReader:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._pieces: list[bytes] = []
+        self._pieces: list[bytes | memoryview] = []
         self._wanted = _PREFIX.size
         self.held = 0
 
@@ -90,7 +90,7 @@ class FrameReader:
         """The next whole frame. After `InvalidWrite`, the stream cannot be read further."""
         if self.held < self._wanted:
             return None
-        data = b"".join(self._pieces)
+        data = b"".join(self._pieces) if len(self._pieces) > 1 else self._pieces[0]
         self._pieces = [data]
         magic, head_size, payload_size = _PREFIX.unpack_from(data)
         if magic != MAGIC:
@@ -100,11 +100,14 @@ class FrameReader:
         end = self._wanted = start + payload_size
         if self.held < end:
             return None
-        self._pieces = [data[end:]] if self.held > end else []
         self.held -= end
+        if self.held > end:  # many frames may follow, and each must not copy all the rest
+            self._pieces = [memoryview(data)[end:]]
+        else:
+            self._pieces = [bytes(data[end:])] if self.held else []
         self._wanted = _PREFIX.size
         try:
             name, arguments = msgpack.unpackb(data[_PREFIX.size : start], strict_map_key=False)
         except (ValueError, TypeError):
             raise InvalidWrite.at("malformed frame: its head is not [name, arguments]") from None
-        return Frame(name, arguments, data[start:end])
+        return Frame(name, arguments, bytes(data[start:end]))

@@ -55,7 +55,10 @@ class SocketServer:
 
     def make_room(self) -> bool:
         """Close the connection that has been idle longest; its client will connect again."""
-        idle = (c for c in self.connections if not c.busy and not c.caller.held)
+        since = self.loop.time() - _STALL_UNDER_PRESSURE_S  # a newer one's call may be on its way
+        idle = (
+            c for c in self.connections if not c.busy and not c.caller.held and c.active_at <= since
+        )
         oldest = min(idle, key=lambda connection: connection.active_at, default=None)
         if oldest:
             oldest.hang_up()
@@ -111,10 +114,14 @@ class Connection(asyncio.Protocol):
                 self._refuse(Overloaded("too many large calls are arriving at once; try again"))
                 return
         if self.busy or self._unread:
-            self._paused = True
-            self._transport.pause_reading()
+            self._pause_reading()
         elif self._frames.ready:
             self._rouse()
+
+    def _pause_reading(self) -> None:
+        if not self._paused and not self._transport.is_closing():
+            self._paused = True
+            self._transport.pause_reading()
 
     def pause_writing(self) -> None:
         self._unread, self.active_at = True, self._server.loop.time()
@@ -187,5 +194,6 @@ class Connection(asyncio.Protocol):
         self.busy, self.active_at = None, self._server.loop.time()
         if not self._transport.is_closing():
             self._transport.write(reply)
-        if self._frames.held:
-            await asyncio.sleep(0)  # a client that sends ahead must not starve the rest
+        if self._frames.held:  # a client that sends ahead must not fill memory or starve the rest
+            self._pause_reading()
+            await asyncio.sleep(0)

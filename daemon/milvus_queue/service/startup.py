@@ -13,15 +13,13 @@ from milvus_queue.service import systemd
 from milvus_queue.service.launch import Launch
 from milvus_queue.service.ledger import Ledger
 from milvus_queue.service.monitoring import Monitor
-from milvus_queue.service.settings import (
-    BadSetting,
-    address,
-)
-from roll_journal import Journal, Log, MemoryJournal, RollCycle, files
+from milvus_queue.service.settings import BadSetting, address
+from roll_journal import Journal, Locked, Log, MemoryJournal, RollCycle, files
 
 log = structlog.get_logger()
 
 _PROGRESS_S = 2.0
+_LOCK_WAIT_S = 2.0
 
 
 def run(launch: Launch, *, in_memory: bool, retarget: bool) -> None:
@@ -53,13 +51,25 @@ def _start_monitor(listen: str) -> Monitor | None:
 
 def _open_journal(launch: Launch, in_memory: bool) -> Log:
     if not in_memory:
-        return Journal(launch.directory, RollCycle(launch.settings.journal.roll_cycle))
+        return _wait_for_journal(launch)
     if (launch.directory / "segments").exists():
         raise BadSetting(
             f"{launch.directory} holds a journal, whose pending writes would later land on top of "
             "newer ones; give --in-memory a --dir of its own"
         )
     return MemoryJournal(launch.settings.queue.max_memory)
+
+
+def _wait_for_journal(launch: Launch) -> Journal:
+    """A command that reads the journal holds its lock for a moment, and must not fail a start."""
+    deadline = time.monotonic() + _LOCK_WAIT_S
+    while True:
+        try:
+            return Journal(launch.directory, RollCycle(launch.settings.journal.roll_cycle))
+        except Locked:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
 
 
 def _replay(launch: Launch, journal: Log, retarget: bool) -> Ledger:

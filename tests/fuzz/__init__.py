@@ -1,0 +1,1 @@
+"""The parsers that read what a caller or a disk gives them, fed anything at all."""

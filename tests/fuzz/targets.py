@@ -1,0 +1,75 @@
+"""What must hold for any input. Hypothesis and atheris both drive these."""
+
+import struct
+from contextlib import suppress
+
+from xxhash import xxh3_64_intdigest as checksum
+
+from milvus_queue.core import ops, wire
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.milvus import filters
+from milvus_queue.service import export
+from roll_journal import Damaged, Record, UnknownFormat, commit
+
+
+def _frames(pieces):
+    reader, found = wire.FrameReader(1 << 20), []
+    try:
+        for piece in pieces:
+            reader.feed(piece)
+            while frame := reader.take():
+                found.append(repr(frame))  # as text, since NaN equals nothing
+    except InvalidWrite as error:
+        wire.encode_error(error)
+        found.append(str(error))
+    return found
+
+
+def frames(data):
+    """A stream gives the same frames and the same refusal however it is cut up."""
+    for stream in (data, wire.MAGIC + data, wire.MAGIC + struct.pack("<II", len(data), 0) + data):
+        pieces = [stream[place : place + 5] for place in range(0, len(stream), 5)]
+        assert _frames([stream]) == _frames(pieces)
+
+
+def items(data):
+    """Rows are refused at the door, or else can be read back from the journal."""
+    try:
+        found = ops.unpack_items(data)
+    except InvalidWrite:
+        return
+    if found:
+        body = ops.Write(ops.Op.UPSERT, "", None, None, 0, 0, {}, found).pack(data)
+        assert repr(ops.Write.unpack(body).items) == repr(found)
+
+
+def write_body(data):
+    with suppress(InvalidWrite):
+        write = export.decode(Record(1, 0.0, (), data))
+        assert write.items and ops.Op(write.op) is not None
+
+
+def stored_commit(data):
+    """With a checksum that holds, so that the index is reached, and without."""
+    prefix = struct.pack("<4sHIQ", commit.MAGIC, 1, len(data), checksum(data, 1))
+    for value in (data, prefix + data):
+        with suppress(Damaged, UnknownFormat):
+            found = commit.decode(value)
+            starts = commit.offsets(value, found)
+            assert found.first <= found.end
+            for place in range(len(found.heads)):
+                commit.record(value, found, starts, place)
+
+
+def expression(data):
+    text = data.decode(errors="replace")
+    with suppress(InvalidWrite):
+        filters.fill_templates(text, {"a": 1, "b": ["x"]})
+    with suppress(InvalidWrite):
+        filters.check_filter(text, {"id", "x"})
+    if (keys := filters.parse_keys(text, "id")) is not None:
+        filters.check_filter(text, {"id"})
+        assert filters.parse_keys(filters.keys_filter("id", keys), "id") == keys
+
+
+ALL = (frames, items, write_body, stored_commit, expression)

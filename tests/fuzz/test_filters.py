@@ -1,0 +1,139 @@
+"""Delete expressions. Above all, a filter that Milvus would take must never be refused."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from milvus_lite.search.filter import FilterError, parse_expr
+
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.milvus.filters import check_filter, fill_templates, keys_filter, parse_keys
+from tests.fuzz import targets
+
+FIELDS = {"id", "x", "text", "meta", "tags", "seen", "place", "chunks", "iso", "interval", "Not"}
+
+TAKEN = [
+    "x > 0 AND x < 9 OR NOT (x == 4) && !(x != 5) || x >= -2",
+    "1 < x <= 2 ** 8",
+    "x % 2 == 0 and x / 3 + 1 > (4 << 1 | 2 & ~1 ^ 7)",
+    "x in [0x1F, 0b101, 017, 1e-3, .5, 5., 0x1.8p+1,]",
+    "x==1and x<2or x>3",
+    "x not in []",
+    'id NOT IN [\'a\', "b\\"", \'茶\', u8"c"]',
+    'text like "50\\%%" and text not like "_b"',
+    'text == "two \\\nlines" or text == "two \\\r\nlines"',
+    'text =~ r"\\d+" and text !~ "^a"',
+    'text == "{unfilled} ) and ["',
+    "x is null or x IS NOT NULL",
+    'meta["a"][0][\'b\'] == true and $meta["c"] != FALSE',
+    'exists meta["a"] and not EXISTS (meta["b"])',
+    'json_contains_any(meta["a"], [[1, 2], [3]]) and ARRAY_LENGTH(tags) > 2',
+    "text_match(text, 'tea pot', minimum_should_match=2) and PHRASE_MATCH(text, 'a b', 1)",
+    "x > 1 and random_sample(0.01)",
+    "seen + INTERVAL 'P1DT2H' > ISO '2030-01-01T00:00:00Z'",
+    "iso '2030-01-01T00:00:00+08:00' <= seen - interval 'PT1H'",
+    "st_dwithin(place, 'POINT (1 2)', 50) and st_isvalid(place)",
+    'element_filter(chunks, $[label] == "a") or MATCH_LEAST(chunks, $[n] > 1, threshold=2)',
+    'array_contains(chunks[label], "a") and chunks[0][label] == "a"',
+    "iso == 400 or iso in [100] or 5 < iso",
+    "interval - 1 > 0 and interval in [1] and 3 < interval",
+    "Not == 1",
+    "\tx\n==\r\n1 ",
+]
+REFUSED = [
+    "",
+    "x ==",
+    "x = 1",
+    "x 1",
+    "x == 1 and",
+    "(x == 1",
+    "x in [1)",
+    "x == 1, x == 2",
+    'text == "unclosed',
+    "x == {unfilled}",
+    "x == 1; drop",
+    "nowhere == 1",
+    "x in [nowhere]",
+    "not",
+    "(" * 201 + "x" + ")" * 201,
+]
+
+
+@pytest.mark.parametrize("text", TAKEN)
+def test_a_filter_in_any_release_of_the_grammar_is_accepted(text):
+    check_filter(text, FIELDS)
+
+
+@pytest.mark.parametrize("text", REFUSED, ids=lambda text: text[:20])
+def test_a_filter_that_cannot_parse_is_refused(text):
+    with pytest.raises(InvalidWrite, match="cannot parse the filter"):
+        check_filter(text, FIELDS)
+
+
+def shaped(forms, *parts):
+    return st.builds(str.format, st.sampled_from(forms), *parts)
+
+
+BINARY = [*"+-*/%&|^<>", "**", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||", "and", "OR", "in"]
+ATOMS = st.sampled_from(
+    [*sorted(FIELDS), "0", "1.5e3", "0xfE", "true", "'a'", '"\\""', "[]", "$meta", 'meta["k"][0]']
+) | st.sampled_from(TAKEN).map("({})".format)
+GRAMMATICAL = st.recursive(
+    ATOMS,
+    lambda inner: (
+        shaped(["({})", "-{}", "~ {}", "!({})", "not {}", "exists {}", "[{}]", "f({},)"], inner)
+        | shaped([*(f"{{}} {op} {{}}" for op in BINARY), "{} not in {}", "f({}, {})"], inner, inner)
+    ),
+    max_leaves=8,
+)
+WORDS = [*BINARY, *"()[],!", "not", "like", "is", "null", "id", "x", "1", "'a'", '"', "\\", "{a}"]
+SOUP = st.lists(st.sampled_from(WORDS) | st.text(max_size=2), max_size=7).map(" ".join)
+
+
+def test_whatever_the_grammar_derives_is_accepted(fuzzing):
+    @fuzzing
+    @given(GRAMMATICAL)
+    def check(text):
+        check_filter(text, FIELDS)
+
+    check()
+
+
+def test_any_text_is_accepted_or_refused_and_accepted_if_lite_parses_it(fuzzing):
+    @fuzzing
+    @given(SOUP)
+    def check(text):
+        targets.expression(text.encode())
+        with suppress(FilterError):
+            parse_expr(text)
+            check_filter(text, None)
+
+    check()
+
+
+def test_any_keys_survive_being_written_as_a_filter(fuzzing):
+    texts = st.text() | st.text("\\\"'\n\r\t,]{a} ")
+
+    @fuzzing
+    @given(st.lists(texts) | st.lists(st.integers(-(2**63), 2**63 - 1)))
+    def check(keys):
+        text = keys_filter("id", keys)
+        assert parse_keys(text, "id") == keys
+        assert parse_keys(fill_templates("id in {keys}", {"keys": keys}), "id") == keys
+        assert fill_templates(text, {"a": 1}) == text
+        check_filter(text, {"id"})
+
+    check()
+
+
+@pytest.mark.parametrize("text", ["id in [1] or x > 0", "x in [1]", "id == 010", 'id == "\\x41"'])
+def test_a_filter_in_any_doubt_is_not_taken_for_keys(text):
+    assert parse_keys(text, "id") is None
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("unit", ['\\"', " ", "1,", "{", "a", "-"])
+def test_a_huge_filter_takes_time_in_proportion_to_its_size(unit):
+    for start in ("id in [", 'id in ["'):
+        targets.expression((start + unit * 300_000 + "?").encode())
