@@ -82,7 +82,11 @@ def test_writes_are_refused_once_milvus_begins_to_want_a_token(rigs, standin):
     wait_until(lambda: not rig.daemon.status()["healthy"])
     with fails_with(StatusCode.UNAUTHENTICATED, "token_file"):
         rig.port.raw().call("Upsert", WRITE)
-    standin.token = None
+    with standin.faults.stall(method="GetVersion") as probe:
+        standin.token = None
+        probe.wait()
+        with fails_with(StatusCode.UNAUTHENTICATED, "token_file"):  # until the probe is answered
+            rig.port.raw().call("Upsert", WRITE)
     wait_until(lambda: rig.daemon.status()["healthy"])
     assert rig.port.raw().code("Upsert", WRITE) == 0
 

@@ -3,14 +3,16 @@
 import asyncio
 import queue
 from contextlib import suppress
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from milvus_queue import Overloaded
+from milvus_queue.core import limits
 from milvus_queue.milvus.proto import SERVICE, milvus
 from milvus_queue.service.admission import Admission
-from milvus_queue.service.port.receiver import AT_ONCE
+from milvus_queue.service.port.receiver import AT_ONCE, Receiver
 from milvus_queue.service.settings import Admission as Bounds
 from milvus_queue.service.settings import Settings
 from tests.port.rig import fails_with, ids
@@ -21,10 +23,13 @@ from tests.support.waiting import wait_until
 CALLERS = 500
 
 
-def burst(rig, count, padding=0):
+def burst(rig, count, padding=0, connections=10):
     request = milvus.QueryRequest(collection_name="memories", expr='id == "a"' + " " * padding)
     payload = request.SerializeToString()
-    calls = [rig.port.raw().channel.unary_unary(SERVICE + "Query") for _ in range(min(count, 10))]
+    calls = [
+        rig.port.raw().channel.unary_unary(SERVICE + "Query")
+        for _ in range(min(count, connections))
+    ]
     return [calls[n % len(calls)].future(payload, timeout=120) for n in range(count)]
 
 
@@ -69,7 +74,7 @@ def test_a_burst_of_large_messages_is_not_taken_into_memory_at_once(rigs, standi
         held = burst(rig, 1)
         stall.wait()
         before = peak = rig.daemon.rss_anon()
-        calls = burst(rig, 150, padding=2_000_000)
+        calls = burst(rig, 100, padding=6_000_000, connections=100)
 
         def all_shed():
             nonlocal peak
@@ -78,8 +83,29 @@ def test_a_burst_of_large_messages_is_not_taken_into_memory_at_once(rigs, standi
 
         wait_until(all_shed, 90, interval=0.005)
     assert all("overloaded" in call.exception().details() for call in calls)
-    assert peak - before < 120e6  # of the 300 MB that were on their way
+    assert peak - before < 300e6  # of the 600 MB that were on their way
     assert not held[0].exception()
+
+
+def test_only_a_few_messages_are_read_at_once_and_too_many_arrivals_are_shed():
+    async def run():
+        receiver, sent, reading = Receiver(), asyncio.Event(), []
+
+        async def read():
+            reading.append(None)
+            await sent.wait()
+            return b"message"
+
+        context = SimpleNamespace(read=read)
+        calls = asyncio.gather(*(receiver.receive(context) for _ in range(limits.CONNECTIONS)))
+        await asyncio.sleep(0)
+        assert len(reading) == AT_ONCE
+        with pytest.raises(Overloaded):
+            await receiver.receive(context)
+        sent.set()
+        assert await calls == [b"message"] * limits.CONNECTIONS
+
+    asyncio.run(run())
 
 
 def test_callers_that_never_send_their_message_keep_nobody_out(rig):

@@ -4,6 +4,7 @@ import re
 
 import grpc
 import pytest
+from pymilvus import AnnSearchRequest, RRFRanker
 
 from milvus_queue import Degraded
 from milvus_queue.core.errors import InvalidRequest
@@ -160,3 +161,19 @@ def test_the_client_raises_for_a_mistake_and_degrades_for_a_server_fault(rig, na
         own.query(name, "id ==")
     with rig.milvus.faults.fail(Code.RATE_LIMIT, "slow down", method=READS):
         assert "slow down" in str(own.get(name, "a"))
+
+
+def test_a_hybrid_search_and_a_flush_on_lite_come_after_earlier_writes(lite_rig, name):
+    client = lite_rig.client
+    lite_rig.port.create(name)
+    near = AnnSearchRequest([vector(0)], "vector", {}, limit=5)
+    with lite_rig.paused(name):
+        client.upsert(name, memory("a"))
+        with degraded("HybridSearch"):
+            client.hybrid_search(name, [near], RRFRanker())
+        with degraded("Flush"):
+            client.flush(name)
+    assert ids(client.hybrid_search(name, [near], RRFRanker())[0]) == ["a"]
+    client.upsert(name, memory("b"))
+    client.flush(name)
+    assert ids(lite_rig.milvus.rows(name)) == ["a", "b"]

@@ -175,12 +175,8 @@ class Link:
             log.info("circuit closed: Milvus is back")
 
     async def _greet(self) -> None:
-        refused_before, self.server.wants_token = self.server.wants_token, False
-        try:
-            version, hello = await self._ask("GetVersion"), await self._ask("Connect")
-        except Fault:
-            self.server.wants_token = refused_before
-            raise
+        refused_before = self.server.wants_token
+        version, hello = await self._ask("GetVersion"), await self._ask("Connect")
         if version:
             self.server.version = version.version
         if hello:
@@ -198,14 +194,20 @@ class Link:
             fault = faults.from_rpc(error, self._now() - started)
             if fault.transport:
                 raise fault from error
-            self.server.wants_token |= fault.code == StatusCode.UNAUTHENTICATED
+            self._note_credentials(method, refused=fault.code == StatusCode.UNAUTHENTICATED)
             return None
+        self._note_credentials(method, refused=False)
         reply = proto.reply_type(method).FromString(answer)
         if reply.status.code in (1, 2):  # starting or stopping
             raise Fault(Outcome.UNREACHABLE, f"Milvus is not ready: {reply.status.reason}")
         if method == "GetComponentStates" and reply.state.state_code in _OUT_OF_SERVICE:
             raise Fault(Outcome.UNREACHABLE, "Milvus is not ready: it reports itself unhealthy")
         return None if reply.status.code else reply
+
+    def _note_credentials(self, method: str, *, refused: bool) -> None:
+        """A refusal stands until Connect is answered: writes are judged by it between probes."""
+        if refused or method == "Connect":
+            self.server.wants_token = refused
 
     def _failed(self, fault: Fault) -> None:
         was_closed = self.circuit.state == "closed"

@@ -31,7 +31,7 @@ async def change(queue: Queue, call: PortCall) -> bytes:
         if call.method in _FENCED:
             await _fence(queue, call, lanes, held)
         elif parts.link.server.lite and lanes:  # Lite takes one change at a time
-            await held.enter_async_context(parts.sending.take(parts.catalog.real(lanes[0])))
+            await held.enter_async_context(parts.turn(lanes[0]))
         # Once sent it is seen through, or the catalog would miss the change.
         reply = await relay.to_the_end(_send(queue, call, lanes))
     queue.drain.retry_now()
