@@ -13,6 +13,7 @@ from tests.simulation.milvus import Trouble, refusal
 from tests.simulation.setups import (
     BAD,
     heal,
+    keys_in,
     on_writes,
     one_run,
     outage,
@@ -21,14 +22,9 @@ from tests.simulation.setups import (
     sent,
 )
 from tests.simulation.world import row, simulated
-from tests.support.faults import PROBES
 from tests.support.model import Code
 
 FORBIDDEN = 1400
-
-
-def keys_in(world, name):
-    return [found["id"] for found in world.rows(name)]
 
 
 # Lanes and batches
@@ -257,194 +253,3 @@ async def test_a_milvus_that_starts_to_fail_part_way_through_a_run_gets_no_row_b
     await world.upsert("a", *map(row, range(8)))
     await asyncio.sleep(1.5 * SUSPECT_S)
     assert (len(world.rows("a")), world.state.dead) == (4, 0)
-
-
-# Outages
-
-
-@simulated
-async def test_the_circuit_opens_after_five_failures_and_closing_starts_the_drain(world):
-    world.milvus.calls.clear()
-    world.milvus.kill()
-    await world.until(lambda: world.queue.parts.link.circuit.state == "open", every_s=0.001)
-    assert len(world.milvus.calls) == 5
-    await world.upsert("a", row(1))
-    assert (await world.queue.drain.attempt(10))["result"] == "circuit-open"
-    world.milvus.state = "up"
-    await world.drained(within_s=3)
-    assert world.queue.parts.link.circuit.state == "closed"
-
-
-@pytest.mark.parametrize("state", ["dead", "silent"])
-@simulated
-async def test_an_outage_gets_only_single_jittered_probes_whatever_the_backlog(world, state):
-    world.milvus.state = state
-    await asyncio.sleep(30)
-    world.milvus.calls.clear()
-    for key in range(1000):
-        await world.upsert("ab"[key % 2], row(key))
-    await asyncio.sleep(600)
-    gaps = [later.at - call.at for call, later in pairwise(world.milvus.calls)]
-    assert {call.method for call in world.milvus.calls} <= set(PROBES)
-    assert 0.75 + (state == "silent") <= min(gaps) < max(gaps) - 0.5 < 2.1
-    world.milvus.state = "up"
-    await world.drained(within_s=3)
-
-
-@simulated
-async def test_the_first_read_after_an_outage_waits_for_the_backlog(world):
-    on_writes(world, Trouble(delay_s=0.5))
-    await world.upsert("a", row(1))
-    await world.until(lambda: world.milvus.in_flight)
-    await outage(world)
-    await asyncio.sleep(60)
-    world.milvus.state = "up"
-    await world.until(lambda: world.queue.parts.link.up)
-    assert await world.query("a", "id == 1") == [row(1)]
-
-
-@simulated
-async def test_a_write_outlasts_four_days_of_outage_and_arrives_within_three_seconds(world):
-    await outage(world)
-    receipt = await world.upsert("a", row(1))
-    for _ in range(4):
-        world.skip(86_400)
-        await asyncio.sleep(60)
-    assert world.fate(receipt) == "pending"
-    world.milvus.state = "up"
-    await world.drained(within_s=3)
-    assert world.rows("a") == [row(1)]
-
-
-@simulated
-async def test_a_milvus_that_died_with_a_call_in_flight_is_not_waited_for(world):
-    on_writes(world, Trouble(delay_s=5), times=1)
-    await world.upsert("a", row(1))
-    await asyncio.sleep(1)
-    world.milvus.kill()
-    await asyncio.sleep(10)
-    world.milvus.state = "up"
-    await world.drained(within_s=3)
-
-
-@pytest.mark.parametrize("restart", [False, True])
-@simulated
-async def test_only_what_was_loaded_before_an_outage_is_loaded_again(world, restart):
-    world.model.collection("b").loaded = False
-    await world.upsert("a", row(1))
-    await asyncio.sleep(40)
-    await outage(world)
-    await world.update("a", {"id": 1, "x": 2})
-    world.model.release_all()
-    if restart:
-        world.restart()
-    world.milvus.state = "up"
-    await world.drained(within_s=3)
-    assert world.rows("a") == [row(1, x=2)]
-    assert not world.model.collection("b").loaded
-
-
-@simulated
-async def test_a_write_to_a_collection_that_was_made_anew_is_dead_and_a_newer_one_lands(world):
-    async with one_run(world):
-        old = await world.upsert("a", row(1))
-        await asyncio.sleep(1)
-        world.model.drop("a")
-        world.create("a", dim=3)
-        await asyncio.sleep(1)
-        await world.upsert("a", row(2, vector=[1.0, 2.0, 3.0]))
-    await world.drained()
-    assert (world.fate(old), keys_in(world, "a")) == ("dead", [2])
-    assert reasons(world) == ["a was dropped and created again after this write"]
-
-
-@simulated
-async def test_a_backlog_across_three_segments_survives_a_crash_in_an_outage(world):
-    await outage(world)
-    for x in range(3):
-        await world.upsert("a", row(1, x=x), row(10 + x))
-        await world.delete("a", 9 + x)
-        world.skip(1800)
-    world.restart()
-    assert (len(world.disk.segments), world.state.pending) == (3, 9)
-    world.milvus.state = "up"
-    await world.drained(within_s=3)
-    assert world.rows("a") == [row(1, x=2), row(12)]
-
-
-@simulated
-async def test_a_delivery_is_recorded_only_after_milvus_has_synced(world):
-    synced = asyncio.Event()
-    world.queue.parts.sync_milvus = synced.wait
-    receipt = await world.upsert("a", row(1))
-    await asyncio.sleep(5)
-    assert world.rows("a") and world.fate(receipt) == "pending"
-    synced.set()
-    await world.drained()
-
-
-# The operator
-
-
-@simulated
-async def test_drain_reports_what_it_did_and_a_second_caller_joins_the_first(world):
-    on_writes(world, refusal(Code.QUOTA))
-    await world.upsert("a", row(1), row(2, text=BAD))
-    await asyncio.sleep(10)
-    stuck = await world.queue.drain.attempt(10)
-    assert (stuck["result"], stuck["failed"], stuck["passes"]) == ("no-progress", 2, 1)
-    refuse_bad_rows(world)
-    first, second = await asyncio.gather(*(world.queue.drain.attempt(10) for _ in range(2)))
-    assert first is second
-    assert (first["result"], first["succeeded"], first["dead"]) == ("drained", 1, 1)
-
-
-@simulated
-async def test_a_new_waiter_does_not_wake_the_earlier_ones(world, monkeypatch):
-    await outage(world)
-    await world.upsert("a", row(1))
-    looks, behind = [], world.queue.drain.behind
-    monkeypatch.setattr(world.queue.drain, "behind", lambda *a: looks.append(a) or behind(*a))
-    for _ in range(200):
-        world.life.spawn(world.queue.flush(60))
-        await asyncio.sleep(1e-4)
-    assert len(looks) < 1000
-
-
-@simulated
-async def test_a_pause_waits_for_the_call_in_flight_and_outlives_a_crash(world):
-    on_writes(world, Trouble(delay_s=2))
-    await world.upsert("a", row(1))
-    await asyncio.sleep(1)
-    await world.queue.pause("a", True)
-    assert not world.milvus.in_flight
-    await world.upsert("a", row(2))
-    world.restart()
-    await asyncio.sleep(60)
-    assert keys_in(world, "a") == [1]
-
-
-@simulated
-async def test_a_clear_does_not_let_a_new_write_race_a_call_that_may_still_land(world):
-    on_writes(world, Trouble(delay_s=29), times=1)
-    cleared = await world.upsert("a", row(1, x=1))
-    await asyncio.sleep(16)
-    assert await world.queue.clear("a") == {"a": 1}
-    await world.upsert("a", row(1, x=2))
-    await world.drained()
-    assert (world.fate(cleared), world.rows("a")) == ("cleared", [row(1, x=2)])
-
-
-@simulated
-async def test_idle_time_and_outages_never_fail_liveness_but_a_hung_pass_does(world):
-    overdue = world.queue.parts.heartbeat.overdue
-    for state in ("up", "silent", "dead"):
-        world.milvus.state = state
-        await world.upsert("a", row(1))
-        for _ in range(200):
-            await asyncio.sleep(1)
-            assert not overdue()
-    world.queue.parts.sync_milvus = asyncio.Event().wait
-    world.milvus.state = "up"
-    await world.until(overdue, within_s=120, every_s=1)
-    assert overdue() == ["drain of a"]

@@ -49,3 +49,7 @@ def sent(world):
 
 def reasons(world):
     return [letter["reason"] for letter in world.queue.dead.page(0)]
+
+
+def keys_in(world, name):
+    return [found["id"] for found in world.rows(name)]
