@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from milvus_queue.client.protocol import Call
 from tests.cli.conftest import json_lines, run, site
 from tests.support.samples import memory
 from tests.support.waiting import wait_until
@@ -162,3 +163,18 @@ def test_a_named_socket_that_is_down_never_leads_to_another_journal(journal, tmp
     shutil.copytree(journal, tmp_path / "user" / "milvus-queue")
     monkeypatch.setenv("MILVUS_QUEUE_SOCKET", str(tmp_path / "other.sock"))
     assert "--dir" in run("prune", "--older-than", "0", code=66).stderr
+
+
+@pytest.mark.parametrize("many", [60, pytest.param(2000, marks=pytest.mark.soak)])
+def test_many_needed_segments_keep_no_more_files_open_than_ten(own, name, many):
+    own.run("pause", own.milvus.create(name))
+    held = []
+    for target in (10, many):
+        while len(own.segment_paths()) < target:
+            own.queue.upsert(name, memory("a"))
+            own.queue.ask(Call("roll", {}))
+        own.daemon.kill()
+        own.daemon.start()
+        assert len(own.json("segments")) >= target
+        held.append(sum(".lmdb" in path for path in files_held_by(own.daemon.pid)))
+    assert held[1] <= held[0]

@@ -46,6 +46,7 @@ def test_outage_backlog_refusal_retry_prune_drop_refill_and_audit(own, tmp_path)
 
     cli("prune", "--older-than", "0", "--archive", archive)
     assert cli("export") == ""
+    assert "use --from" in own.run("audit", "memories").stderr
     own.deliver("memories", memory("zlate"))
 
     milvus.model.drop("memories")

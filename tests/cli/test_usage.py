@@ -1,5 +1,7 @@
 """What every command owes its user: an example, one clear message, and a quick start."""
 
+import json
+import os
 import shlex
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import pytest
 from milvus_queue.cli import main
 from milvus_queue.client import places
 from tests.cli.conftest import run
+from tests.support.samples import memory
 
 
 def commands(group=main, path=()):
@@ -117,3 +120,24 @@ except SystemExit:
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert output.startswith("Health") and output.endswith("loaded: []\n")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to act as another user")
+def test_a_client_may_write_and_look_and_is_refused_an_operators_commands(own, name):
+    own.milvus.create(name)
+    for path, mode in (own.daemon.home, 0o711), (own.daemon.dir, 0o711), (own.daemon.socket, 0o666):
+        path.chmod(mode)
+    allowed = [f"enqueue {name}", "drain", "status", f"ids {name}"]
+    refused = ["pause", "resume", "clear --all --yes", "prune --older-than 0", "segments", "export"]
+    refused += ["dead list", "dead drop --all", f"reinject {name}", f"audit {name}", "repair --yes"]
+    row = json.dumps(memory("a"))
+    for line in allowed:
+        own.run(*line.split(), input=row)  # Python's own files may be closed to the other user
+    os.seteuid(4242)
+    try:
+        for line in allowed:
+            own.run(*line.split(), input=row)
+        for line in refused:
+            assert "root" in only_message(own.run(*line.split(), code=77))
+    finally:
+        os.seteuid(0)

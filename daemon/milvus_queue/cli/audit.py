@@ -79,6 +79,7 @@ def audit(place: Place, collection: str, archive: Path | None, as_json: bool) ->
     place.ask("count", lane=lane, filter="", wait_s=_CATCH_UP_S)  # a read waits for earlier writes
     effective = Effective(History(place, archive), lane)
     effective.survey(0, math.inf)
+    effective.history.mention_pruning()
     last_gap = max((gap.last for gap in effective.gaps), default=0)
     with options.progress("audit", "row", effective.rows) as bar:
         for record, write in effective.writes():

@@ -34,6 +34,8 @@ def drain(place: Place, timeout: float, as_json: bool) -> None:
     if report["result"] != "drained" or report["dead"]:
         click.echo("See `milvus-queue status` for the cause and the next step.", err=True)
         sys.exit(1)
+    if dead := place.client.status()["dead"]:
+        click.echo(f"Still dead: {counted(dead, 'row')}; see `milvus-queue dead list`.", err=True)
 
 
 @click.command()

@@ -13,6 +13,7 @@ from milvus_queue.cli.history import History, decoded, is_about, with_span
 from milvus_queue.cli.options import COLLECTION, Place, json_line, with_place
 from milvus_queue.core import records
 from milvus_queue.service.export import lines_of
+from milvus_queue.service.units import counted
 from roll_journal import Gap
 
 
@@ -41,7 +42,7 @@ def export(
         raise click.UsageError("An archive does not grow, so --follow cannot go with --from.")
     history = History(place, archive, alone=True)
     history.skip_to(since)
-    output, damaged = sys.stdout.buffer, 0
+    output, printed, damaged = sys.stdout.buffer, 0, 0
     with options.progress("export", "row") as bar:
         bar.disable |= sys.stdout.isatty()
         for record in history.records(follow=follow):
@@ -59,6 +60,9 @@ def export(
                     damaged += 1
                     continue
                 output.writelines(json_line(line) + b"\n" for line in lines)
+                printed += len(lines)
                 bar.update(len(lines))
     if damaged:
-        raise Failure(f"{damaged} damaged writes were left out", os.EX_DATAERR)
+        raise Failure(f"left out {counted(damaged, 'damaged write')}", os.EX_DATAERR)
+    if not printed:
+        click.echo("No write in the history matches.", err=True)

@@ -69,7 +69,7 @@ class History:
         self._shelf = Shelf(*archived, *([self._directory / "segments"] if self._directory else []))
         click.get_current_context().call_on_close(self._shelf.close)
         self.first = self._shelf.segments[0].first if self._shelf.segments else 1
-        self.pruned_before = self.first if self.first > 1 else None
+        self._starts_late = self.first > 1
         self.end = self.first  # how far it has been read
         self._read_to_end: tuple[Path, int] | None = None  # the live segment, and its mtime then
 
@@ -79,7 +79,12 @@ class History:
             seal = segment.seal()
             if not seal or seal.time >= since:
                 break
-            self.first, self.pruned_before = seal.end, None
+            self.first, self._starts_late = seal.end, False
+
+    def mention_pruning(self) -> None:
+        if self._starts_late:
+            note = f"Records before {self.first} are pruned; if they were archived, use --from."
+            click.echo(note, err=True)
 
     def records(
         self, start: int | None = None, stop: float = math.inf, *, follow: bool = False

@@ -59,6 +59,7 @@ def reinject(
     effective = Effective(history, collection if into else lane)
     effective.survey(since, until)
     _require_whole(effective)
+    history.mention_pruning()
 
     batcher = Batcher(client, name)
     try:
@@ -98,8 +99,6 @@ def _require_whole(effective: Effective) -> None:
             "holds them with --from"
             + (f", or start after them with --since {time_text(after)}" if after else "")
         )
-    if first := effective.history.pruned_before:
-        click.echo(f"Note: history before record {first} is pruned, and is left out.", err=True)
 
 
 def _refusal(why: str) -> Failure:
