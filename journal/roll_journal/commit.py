@@ -84,7 +84,7 @@ def decode(value: bytes | memoryview) -> Commit:
         raise Damaged("a commit is cut short") from None
     index = value[_PREFIX.size : _PREFIX.size + size]
     # The version seeds the checksum, which tells a later format from a damaged version field.
-    if magic != MAGIC or checksum(index, version) != expected:
+    if magic != MAGIC or len(index) != size or checksum(index, version) != expected:
         raise Damaged("a commit's index fails its checksum")
     if version != FORMAT_VERSION:
         raise UnknownFormat(

@@ -24,13 +24,14 @@ SEAL_BYTES = 4096
 MAP_BYTES = 8 << 30  # address space only; far above a segment's size, so it is never resized
 _COMMITS_PER_TRANSACTION = 256
 
-_META = struct.Struct("=40xI48xH26xQ8xQQ")
+_META = struct.Struct("=40xIH46xH26xQ8xQQ")
 
 
 class _Meta(NamedTuple):
     """What is checked of each of LMDB's two meta pages."""
 
     page_size: int
+    free_list_flags: int
     flags: int
     entries: int
     last_page: int
@@ -170,8 +171,10 @@ class Segment:
             raise self._damage(problems[0])
         # Each transaction adds one entry. A wrong id would make LMDB fall back, in silence, to the
         # commit before the last.
-        if abs(even.transaction - odd.transaction) != 1 or any(
-            meta.flags or meta.entries != meta.transaction for meta in (even, odd)
+        if (
+            abs(even.transaction - odd.transaction) != 1
+            or even.free_list_flags != odd.free_list_flags  # a wrong one aborts the next commit
+            or any(meta.flags or meta.entries != meta.transaction for meta in (even, odd))
         ):
             raise self._damage("its meta pages disagree with its contents")
         # `verify` reads only the first page of a long value.

@@ -81,6 +81,8 @@ class Trial:
             for number in range(crashes):
                 if self._embedded or number % 2 == 0:
                     self._await_delivery(load)
+                if self._embedded and number % 2:  # Lite then replaces its log with data files
+                    self._ask_milvus(lambda milvus: milvus.admin.flush("memories"))
                 load.run(chance.randrange(1, 120))
                 self.crash()
                 if number % 10 == 9 and not self._embedded:  # and once more, while it starts

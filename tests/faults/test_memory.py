@@ -108,7 +108,7 @@ def test_ten_minutes_of_steady_load_leave_memory_and_open_files_flat(daemons, si
         [*map(statistics.median, zip(*part, strict=True))]
         for part in (samples[120:240], samples[480:])
     )
-    print(f"{early=} {late=}")
+    print("each half minute:", samples[::30])
     assert late[0] - early[0] < 3e6
     assert late[1] <= early[1] + 1
     assert late[2] <= early[2] + 1

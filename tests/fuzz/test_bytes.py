@@ -85,9 +85,8 @@ def test_a_changed_byte_in_a_commit_never_gives_wrong_data(fuzzing):
             index = commit.decode(value)
             starts = commit.offsets(value, index)
             found = [commit.record(value, index, starts, n)[2:] for n in range(len(entries))]
-            assert [got[1] for got, sent in zip(found, entries, strict=True) if got != sent] == [
-                None
-            ]
+            changed = [got for got, sent in zip(found, entries, strict=True) if got != sent]
+            assert [body for _, body in changed] == [None]
 
     check()
 

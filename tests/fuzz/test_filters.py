@@ -38,7 +38,7 @@ TAKEN = [
     'array_contains(chunks[label], "a") and chunks[0][label] == "a"',
     "iso == 400 or iso in [100] or 5 < iso",
     "interval - 1 > 0 and interval in [1] and 3 < interval",
-    "Not == 1",
+    "Not == 1 or Not not in [2]",
     "\tx\n==\r\n1 ",
 ]
 REFUSED = [
@@ -55,7 +55,6 @@ REFUSED = [
     "x == 1; drop",
     "nowhere == 1",
     "x in [nowhere]",
-    "not",
     "(" * 201 + "x" + ")" * 201,
 ]
 

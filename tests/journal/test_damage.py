@@ -9,7 +9,9 @@ import pytest
 
 import roll_journal.commit
 from roll_journal import Damaged, Gap, Journal, JournalError, Segment, Shelf, UnknownFormat, prune
+from roll_journal.commit import Kind, encode
 from roll_journal.salvage import salvage, verify
+from roll_journal.writer import LiveSegment
 from tests.journal.helpers import bodies, contents, flip, replayed, segments, start, write
 
 PAGE = os.sysconf("SC_PAGESIZE")
@@ -31,6 +33,16 @@ def written(journal, clock):
     return found
 
 
+def append_to(path):
+    live, added = LiveSegment(path, sync=False), {}
+    first = live.last().end
+    for seq in range(first, first + 8):
+        added[seq] = b"%d" % seq * 400
+        live.append(seq, encode(seq, seq + 1, 0.0, Kind.RECORDS, [(None, added[seq])]))
+    live.abandon()
+    return added
+
+
 def check_read_or_salvaged(path, written):
     """Returns how many records it cost. Each of those must have been named."""
     findings, lost = verify(Segment(path)), []
@@ -41,6 +53,8 @@ def check_read_or_salvaged(path, written):
         assert original.read_bytes() == before
         findings = verify(Segment(path))
         assert findings.damage is None
+    if not Segment(path).seal():
+        written = written | append_to(path)
     cost = 0
     with closing(Segment(path)) as segment:
         for seq, body in written.items():
@@ -76,6 +90,8 @@ SEALED_OR_NOT = pytest.mark.parametrize("which", [0, 1], ids=["sealed", "unseale
 @pytest.mark.parametrize("flips", [100, pytest.param(5000, marks=pytest.mark.soak)])
 @pytest.mark.timeout(1800)
 def test_a_flipped_bit_anywhere_costs_at_most_one_commit(tmp_path, written, which, flips):
+    """An unsealed segment that passes its check is also written to again, as after a crash."""
+
     def harms(data):
         chance = random.Random(flips)
         # LMDB's own structure is at the start of each page, and just before each commit.
@@ -92,7 +108,7 @@ def test_a_flipped_bit_anywhere_costs_at_most_one_commit(tmp_path, written, whic
 
 @pytest.mark.parametrize(
     "offsets",
-    [[41, 92, 120, 128, 136, 144], pytest.param(range(160), marks=pytest.mark.soak)],
+    [[41, 44, 92, 120, 128, 136, 144], pytest.param(range(160), marks=pytest.mark.soak)],
     ids=["fields", "every byte"],
 )
 @pytest.mark.parametrize("more", [0, 1, 2, 3])
@@ -104,7 +120,7 @@ def test_a_flipped_bit_in_a_meta_page_never_drops_the_last_commit(journal, tmp_p
     [path] = segments(tmp_path)
     sound = path.read_bytes()[:used]
     for place in (page + offset for page in (0, PAGE) for offset in offsets):
-        for bit in (1, 2, 8) if len(offsets) < 10 else (1, 2, 4, 8, 16, 32, 64, 128):
+        for bit in (1, 2, 4) if len(offsets) < 10 else (1, 2, 4, 8, 16, 32, 64, 128):
             for old in path.parent.iterdir():
                 old.unlink()
             path.write_bytes(sound)

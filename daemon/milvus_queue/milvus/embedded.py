@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -96,6 +96,16 @@ class Embedded:
             await asyncio.sleep(_RESTART_S)
 
 
+def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    lock = threading.RLock()
+
+    def locked(*args: Any, **kwargs: Any) -> Any:
+        with lock:
+            return function(*args, **kwargs)
+
+    return locked
+
+
 def _serve(data: Path, path: Path) -> None:
     def end_with_parent() -> None:
         os.read(0, 1)  # returns when the daemon is gone, however it went
@@ -103,7 +113,10 @@ def _serve(data: Path, path: Path) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     from milvus_lite.adapter.grpc.server import run_server
+    from milvus_lite.db import MilvusLite
 
+    # Two first calls at once would each open the collection, and one copy's writes would be lost.
+    MilvusLite.get_collection = _one_at_a_time(MilvusLite.get_collection)
     files = Files(data)
 
     def sync_first(event: str, arguments: tuple[Any, ...]) -> None:

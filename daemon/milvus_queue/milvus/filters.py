@@ -39,7 +39,7 @@ _ESCAPED = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
 _CHECKED_TOKENS = 100_000  # the check holds up every other caller, so it reads no further
 _SIGNS = {"-", "+", "~", "!"}
 _WORD_OPERATORS = {"and", "or", "in", "like", "is"}
-_CONSTANTS = {"true", "false", "null", "$", "$meta"}
+_NOT_FIELDS = {"true", "false", "null", "not", "$", "$meta"}
 _CLOSERS = {"(": ")", "[": "]"}
 
 
@@ -115,7 +115,7 @@ def check_filter(text: str, fields: Container[str] | None) -> None:
             wants_operand = _is_prefix(word, *following)
             if kind in ("mark", "stray", "template") and not wants_operand:
                 raise _unparsable(text, f"a value is missing before {token!r:.40}")
-            named = kind == "word" and not wants_operand and word not in _CONSTANTS
+            named = kind == "word" and not wants_operand and word not in _NOT_FIELDS
             unknown = fields is not None and token not in fields
             if named and unknown and not in_call and following[1] != "(":
                 raise _unparsable(text, f"there is no field {token!r:.40}")
