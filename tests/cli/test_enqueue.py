@@ -159,3 +159,12 @@ def test_a_slow_producer_is_not_held_back_and_an_interrupt_says_what_was_queued(
         # The interrupt may come just before the last acknowledgement is read.
         message = process.stderr.read()
         assert "Queued: 3 rows, all before line 4." in message or "to 3. Not queued" in message
+
+
+@pytest.mark.parametrize("spell", [json.dumps, lambda rows: "\n".join(map(json.dumps, rows))])
+def test_half_a_surrogate_pair_is_refused_and_never_changed_in_silence(shared, name, spell):
+    good = [memory(f"{n:03}", text="\\ud83d" + "😀" * (n % 50)) for n in range(600)]
+    text = spell([*good, memory("cut", text="\ud83d!")])
+    assert " 601: " in shared.run("enqueue", shared.milvus.create(name), input=text, code=65).stderr
+    shared.queue.flush()
+    assert shared.milvus.rows(name) == good

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 import select
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,9 @@ import msgspec
 from milvus_queue.core import limits
 
 _decode = msgspec.json.Decoder().decode
+# Any escape in JSON. The group is half of a surrogate pair, on its own.
+_ESCAPE = re.compile(rb"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
+_LONGEST_ESCAPE = 12
 
 
 class Entry(NamedTuple):
@@ -29,6 +33,26 @@ class Unreadable(Exception):
         self.place = place
 
 
+class _ArraySource:
+    """Feeds the array parser, and stops at a lone surrogate, which it would turn into a `?`."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._stopped = file, False
+        self.bytes_read = 0
+
+    def read(self, size: int) -> bytes:
+        if self._stopped:
+            raise ValueError("a string holds half of a surrogate pair, which is not text")
+        data = bytearray(self._file.read(size))
+        while b"\\" in data[-_LONGEST_ESCAPE:] and (more := self._file.read(_LONGEST_ESCAPE)):
+            data += more  # an escape is never cut in two
+        if lone := next((found for found in _ESCAPE.finditer(data) if found[1]), None):
+            del data[lone.start() + 1 :]  # the items before it are still parsed
+            self._stopped = True
+        self.bytes_read += len(data)
+        return bytes(data)
+
+
 class RowsFile:
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self._skipped_lines = file, 0
@@ -37,7 +61,6 @@ class RowsFile:
         while (first := file.peek(1)[:1]).isspace():
             self._skipped_lines += file.read(1) == b"\n"
         self.unit = "item" if first == b"[" else "line"
-        self.bytes_read = 0
 
     def __iter__(self) -> Iterator[Entry]:
         return self._items() if self.unit == "item" else self._lines()
@@ -60,18 +83,13 @@ class RowsFile:
             return bool(select.select([self._file], [], [], 0)[0])
         return True
 
-    def read(self, size: int) -> bytes:
-        """For the array parser, counting what it takes."""
-        data = self._file.read(size)
-        self.bytes_read += len(data)
-        return data
-
     def _items(self) -> Iterator[Entry]:
+        source = _ArraySource(self._file)
         place = counted = 0
         try:
-            for place, value in enumerate(ijson.items(self, "item", use_float=True), 1):
-                yield Entry(place, value, self.bytes_read - counted, True)
-                counted = self.bytes_read
+            for place, value in enumerate(ijson.items(source, "item", use_float=True), 1):
+                yield Entry(place, value, source.bytes_read - counted, True)
+                counted = source.bytes_read
         except (ijson.JSONError, ValueError) as error:
             # The parser quotes the input after a line break, as bytes if it is not UTF-8.
             why = str(error).removeprefix("b'").replace("\\n", "\n").partition("\n")[0]
