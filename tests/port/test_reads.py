@@ -1,6 +1,7 @@
 """A read sees the writes acknowledged before it, or says that it cannot."""
 
 import re
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -10,7 +11,7 @@ from milvus_queue import Degraded
 from milvus_queue.core.errors import InvalidRequest
 from tests.port.rig import degraded, fails_with, ids
 from tests.support.faults import READS, WRITES
-from tests.support.model import Code
+from tests.support.model import Code, Model
 from tests.support.samples import memory, vector
 
 LEVELS = ["Strong", "Session", "Bounded"]
@@ -177,3 +178,20 @@ def test_a_hybrid_search_and_a_flush_on_lite_come_after_earlier_writes(lite_rig,
     client.upsert(name, memory("b"))
     client.flush(name)
     assert ids(lite_rig.milvus.rows(name)) == ["a", "b"]
+
+
+def test_lite_gets_one_call_for_a_collection_until_it_has_opened_it(rigs, standins):
+    lite = standins(Model(version="milvus_lite-3.2.2"))
+    rig = rigs(lite)
+    rig.port.create("memories")
+    with rig.outage():
+        rig.client.upsert("memories", memory("a"))
+        opening = lite.faults.stall(collection="memories")
+    raw = rig.port.raw()
+    for method in ("DescribeCollection", "GetLoadState", "HasCollection"):
+        with suppress(grpc.RpcError):  # a caller that gives up must not let the next one in
+            raw.call(method, collection_name="memories", timeout=0.3)
+    opening.wait()
+    assert opening.hits == 1
+    opening.release()
+    assert ids(rig.client.get("memories", "a")) == ["a"]

@@ -93,6 +93,7 @@ class Catalog:
         self._epoch += 1
         for lane in gone:
             self._forget(lane)
+            self._link.opener.forget()
 
     def _forget(self, lane: str) -> None:
         self.collections.pop(lane, None)

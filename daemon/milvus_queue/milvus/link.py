@@ -12,10 +12,11 @@ from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from milvus_queue.core.circuit import Circuit
-from milvus_queue.core.ops import DEFAULT_DATABASE
+from milvus_queue.core.ops import DEFAULT_DATABASE, lane_of, split_lane
 from milvus_queue.milvus import faults, proto
 from milvus_queue.milvus.channel import Headers, Transport
 from milvus_queue.milvus.faults import Fault, Outcome
+from milvus_queue.milvus.opening import OPEN_TIMEOUT_S, Opener
 from milvus_queue.milvus.proto import Message
 
 log = structlog.get_logger()
@@ -69,6 +70,7 @@ class Link:
         self._wake = asyncio.Event()
         self.circuit = Circuit()
         self.server = Server()
+        self.opener = Opener(self._open)
         self.reason = "no answer yet"  # for the latest failure
         self.probes = 0
         self.returns = 0  # times that Milvus has been found, at first or after failed probes
@@ -117,6 +119,16 @@ class Link:
 
     async def call(self, method: str, request: Message, timeout_s: float) -> Message:
         """One attempt. Raises `Fault` unless Milvus reports success."""
+        if self.server.lite and (name := getattr(request, "collection_name", "")):
+            await self.opener.wait_for(lane_of(request.db_name, name), timeout_s)
+        return await self._call(method, request, timeout_s)
+
+    async def _open(self, lane: str) -> None:
+        database, name = split_lane(lane)
+        request = proto.milvus.DescribeCollectionRequest(db_name=database, collection_name=name)
+        await self._call("DescribeCollection", request, OPEN_TIMEOUT_S)
+
+    async def _call(self, method: str, request: Message, timeout_s: float) -> Message:
         database = getattr(request, "db_name", "") or DEFAULT_DATABASE
         path, headers = proto.SERVICE + method, [("dbname", database)]
         answer = await self.send(path, request.SerializeToString(), timeout_s, headers)
@@ -212,6 +224,7 @@ class Link:
     def _failed(self, fault: Fault) -> None:
         was_closed = self.circuit.state == "closed"
         self.reason = fault.reason
+        self.opener.forget()
         self.circuit.failed(self._threshold())
         if was_closed and self.circuit.state == "open":
             self.away, self._greeted = True, False

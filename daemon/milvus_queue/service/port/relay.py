@@ -20,10 +20,11 @@ async def send(queue: Queue, call: PortCall, *, holding: bool = False) -> bytes:
     timeout_s = call.remaining_s()
     if holding and timeout_s is None:
         timeout_s = HOLD_S
+    link = queue.parts.link
     try:
-        return await queue.parts.link.send(
-            proto.SERVICE + call.method, call.payload, timeout_s, call.headers
-        )
+        for lane in call.lanes() if link.server.lite else ():
+            await link.opener.wait_for(lane, timeout_s)
+        return await link.send(proto.SERVICE + call.method, call.payload, timeout_s, call.headers)
     except Fault as fault:
         if not fault.transport or fault.deadline_passed:
             raise
