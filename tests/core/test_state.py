@@ -97,7 +97,17 @@ def test_a_checkpoint_holds_the_whole_state():
 
 
 @pytest.mark.parametrize(
-    "head", [(), (99,), write()[:3], write(lane=7), write(rows=-1), write(rows="1")], ids=repr
+    "head",
+    [
+        (),
+        (99,),
+        write()[:3],
+        write(lane=7),
+        records.pause(7, True),
+        write(rows=-1),
+        write(rows="1"),
+    ],
+    ids=repr,
 )
 def test_a_malformed_head_raises_and_queues_nothing(head):
     state = State()

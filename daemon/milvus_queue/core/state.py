@@ -60,6 +60,12 @@ class Counters:
     cleared: int = 0
 
 
+def _text(lane: object) -> str:
+    if type(lane) is not str:
+        raise TypeError("a lane's name is text")
+    return lane
+
+
 class State:
     def __init__(self) -> None:
         self.lanes: dict[str, Lane] = {}  # only those with something to do or to wait for
@@ -139,7 +145,7 @@ class State:
         if name is None:
             self.all_paused = bool(paused)
             self.pause_exceptions.clear()
-        elif paused != self.is_paused(name):
+        elif paused != self.is_paused(_text(name)):
             self.pause_exceptions ^= {name}
 
     def _drop(self, seq: int, head: Head) -> None:
@@ -156,9 +162,7 @@ class State:
         self.counters.rejected += head[1]
 
     def _lane(self, name: str) -> Lane:
-        if type(name) is not str:
-            raise TypeError("a lane's name is text")
-        return self.lanes.setdefault(name, Lane())
+        return self.lanes.setdefault(_text(name), Lane())
 
     def _settle(self, name: str, last: int) -> int:
         lane = self.lanes[name]
