@@ -103,7 +103,11 @@ class Committer:
             if on_done:
                 on_done()
             if not future.done():
-                future.set_exception(failure) if failure else future.set_result(seq)
+                # One that only waits for the state to settle does not share the others' failure.
+                if failure and (submission or self.unsure):
+                    future.set_exception(failure)
+                else:
+                    future.set_result(seq)
             seq += len(submission)
 
     def _roll_if_due(self) -> None:
@@ -133,7 +137,7 @@ class Committer:
     def _failed(self, error: Exception) -> QueueError:
         if not self.error:
             log.error("the journal cannot be written; check the disk", reason=str(error))
-        if isinstance(error, NoSpace):
+        if isinstance(error, NoSpace) and not self.unsure:
             self.error = f"the disk is full ({error})"
             tips = ["Free some space, for example with `milvus-queue prune`."]
             return QueueFull(
