@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from milvus_queue.core import records
+from milvus_queue.core.errors import OutcomeUnknown, QueueFull
 from milvus_queue.core.ops import Op
 from milvus_queue.service import run
 from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
@@ -102,6 +103,22 @@ async def test_a_resend_after_a_crash_gets_the_first_receipt_and_is_applied_once
     assert (await world.update("a", {"id": 1, "list": [5]}, **call)).seq == end
     await world.drained()
     assert world.rows("a") == [row(1, list=[5])]
+
+
+@simulated
+async def test_a_resend_of_a_journaled_write_is_not_refused_for_a_full_disk(world):
+    call = {"session": b"s", "call": 7}
+    await world.upsert("a", row(1))
+    await world.drained()
+    world.disk.commit_trouble, world.disk.reread_fails = lambda _: "landed", lambda: True
+    with pytest.raises(OutcomeUnknown):
+        await world.upsert("a", row(2), **call)
+    world.disk.commit_trouble, world.disk.reread_fails = lambda _: "full", lambda: False
+    resend, other = await asyncio.gather(
+        world.upsert("a", row(2), **call), world.upsert("a", row(3)), return_exceptions=True
+    )
+    assert isinstance(other, QueueFull)
+    assert world.fate(resend) == "pending"
 
 
 @simulated
