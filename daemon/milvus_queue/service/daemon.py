@@ -32,6 +32,7 @@ log = structlog.get_logger()
 
 TICK_S = 2.0
 _LOOP_STALL_S = 30.0
+_COLLECT_S = 10.0
 
 
 class Daemon:
@@ -120,6 +121,7 @@ class Daemon:
         parts = self._parts
         period_s = min(TICK_S, (systemd.watchdog_s() or 4 * TICK_S) / 4)
         tally: asyncio.Task[None] | None = None
+        collected_at = parts.now()
         while True:
             parts.heartbeat.expect("event loop", _LOOP_STALL_S)
             if not parts.heartbeat.overdue():
@@ -127,6 +129,9 @@ class Daemon:
                 counts = f"{parts.state.pending} rows pending, {parts.state.dead} dead"
                 systemd.notify("WATCHDOG=1", f"STATUS={counts}{away}")
             self._sockets.close_stalled()
+            if parts.now() - collected_at >= _COLLECT_S:
+                collected_at = parts.now()
+                gc.collect()  # under a light load, the raised threshold takes hours to reach
             if tally is None or tally.done():
                 tally = asyncio.create_task(self._tally())
             await asyncio.sleep(period_s)
