@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -116,22 +116,31 @@ def test_a_client_knows_that_a_dead_daemon_did_not_get_its_call(standin, daemons
     assert daemon.status()["counters"]["accepted"] == 2
 
 
-def test_threads_and_forks_share_one_client(server, queue, name):
+def share_between_threads_and_forks(path, name):
+    with Client(path, timeout=60) as queue:
+        queue.upsert(name, memory("parent"))
+
+        def write(writer):
+            return [queue.upsert(name, memory(f"{writer}-{n}")).seq for n in range(50)]
+
+        forks = multiprocessing.get_context("fork")
+        children = [forks.Process(target=write, args=(f"child{n}",)) for n in range(2)]
+        for child in children:
+            child.start()
+        with ThreadPoolExecutor(4) as pool:
+            seqs = list(pool.map(write, range(4)))
+        for child in children:
+            child.join()
+        queue.flush()
+    return seqs
+
+
+def test_threads_and_forks_share_one_client(server, daemon, name):
     server.create(name)
-    queue.upsert(name, memory("parent"))
 
-    def write(writer):
-        return [queue.upsert(name, memory(f"{writer}-{n}")).seq for n in range(50)]
-
-    forks = multiprocessing.get_context("fork")
-    children = [forks.Process(target=write, args=(f"child{n}",)) for n in range(2)]
-    for child in children:
-        child.start()
-    with ThreadPoolExecutor(4) as pool:
-        seqs = list(pool.map(write, range(4)))
-    for child in children:
-        child.join()
-    queue.flush()
+    # In a fresh process, since this one runs gRPC servers, which do not survive a fork.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        seqs = pool.submit(share_between_threads_and_forks, daemon.socket, name).result()
 
     assert all(mine == sorted(set(mine)) for mine in seqs)
     assert len(server.rows(name)) == 1 + 6 * 50

@@ -96,6 +96,7 @@ def test_a_bad_value_is_named_and_its_whole_call_refused(queue, typed, field, va
         (lambda q, c: q.upsert(c, [numbered(1), 5]), "row 1: must be a dict"),
         (lambda q, c: q.upsert(c, numbered(1, y=1)), "'y': is not in the schema"),
         (lambda q, c: q.upsert(c, numbered(1), partition_name="p"), "partition not found"),
+        (lambda q, c: q.upsert(c, numbered(1), namespace="n"), "no namespaces"),
         (lambda q, c: q.update(c, {"x": 1}), "'id': is missing"),
         (lambda q, c: q.update(c, {"id": 1, "x": None}), "'x': is null"),
         (lambda q, c: q.update(c, {"id": 1, "x": 1}, field_ops={"x": "array_append"}), "array"),

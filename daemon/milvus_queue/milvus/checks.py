@@ -46,7 +46,9 @@ def check_write(collection: Collection, server: Server, write: Write) -> bool:
     Returns whether that changed them. A filter's text is for `filters.check_filter`.
     """
     schema, op = collection.schema, write.op
-    check_partition(collection, write.partition)
+    _check_partition(collection, write.partition)
+    if write.namespace is not None or write.field_ops or schema.namespaces:
+        _check_options(collection, write)
     if op in DELETE_OPS:
         if op == Op.DELETE:
             _check_ids(schema, write.items)
@@ -82,13 +84,24 @@ def is_once(schema: Schema, write: Write) -> bool:
     return bool(write.field_ops) or (schema.auto_id and write.op not in DELETE_OPS)
 
 
-def check_partition(collection: Collection, partition: str) -> None:
+def _check_partition(collection: Collection, partition: str) -> None:
     if partition and collection.schema.partition_key:
         raise InvalidWrite.at(f"{collection.lane} has a partition key, so name no partition")
-    if partition and partition not in collection.partitions:
+    if partition and not collection.may_have_partition(partition):
         raise InvalidWrite.at(
             f"partition not found: {collection.lane} has no {partition!r:.80}; create it first"
         )
+
+
+def _check_options(collection: Collection, write: Write) -> None:
+    deletes = write.op in DELETE_OPS
+    for option, value in (("namespace", write.namespace), ("field_ops", write.field_ops)):
+        if value is not None and not proto.has_option("Delete" if deletes else "Upsert", option):
+            raise InvalidWrite.at(f"{option} on this write needs a newer pymilvus in the daemon")
+    if write.namespace is not None and not collection.schema.namespaces:
+        raise InvalidWrite.at(f"{collection.lane} has no namespaces, so name none")
+    if write.namespace is None and collection.schema.namespaces and not deletes:
+        raise InvalidWrite.at(f"{collection.lane} has namespaces, so name one")
 
 
 def _check_ids(schema: Schema, ids: list[Any]) -> None:
@@ -149,8 +162,6 @@ def _check_unfolded(schema: Schema, write: Write) -> None:
         seen.add(row[schema.key])
         if uniform and row.keys() != rows[0].keys():
             raise InvalidWrite.at("needs the same fields as the first row of this call", place)
-    if write.field_ops and not hasattr(proto.schema, "FieldPartialUpdateOp"):
-        raise InvalidWrite.at("field_ops needs pymilvus 2.6.17 or newer where the daemon runs")
     for name, field_op in (write.field_ops or {}).items():
         field = schema.fields.get(name)
         is_array = field is not None and isinstance(field.type, Array) and name in rows[0]

@@ -14,7 +14,7 @@ from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.milvus.filters import fill_templates, parse_keys
 from milvus_queue.milvus.link import Server
-from milvus_queue.milvus.proto import Message, common, milvus
+from milvus_queue.milvus.proto import Message, common, milvus, namespace_of
 
 METHODS = frozenset({"Insert", "Upsert", "Delete"})
 
@@ -36,8 +36,7 @@ def require_journalable(method: str, request: Message, collection: Collection) -
     if (extra := used - _UNDERSTOOD) or len(UnknownFieldSet(request)):
         raise Unsupported(f"a write with {min(extra, default='options newer than the daemon')}")
     # Whether Milvus minds a namespace that is missing or unwanted depends on its version.
-    has_namespaces = getattr(collection.described.schema, "enable_namespace", False)
-    if request.HasField("namespace") != has_namespaces:
+    if (namespace_of(request) is not None) != collection.schema.namespaces:
         raise Unsupported("a write that differs from its collection in the use of namespaces")
     if method == "Delete":
         return

@@ -1,7 +1,9 @@
 """Milvus's messages, as pymilvus ships them."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
+from google.protobuf.message_factory import GetMessageClass
 from pymilvus.grpc_gen import common_pb2 as common
 from pymilvus.grpc_gen import milvus_pb2 as milvus
 from pymilvus.grpc_gen import schema_pb2 as schema
@@ -18,16 +20,24 @@ def pairs(**values: object) -> list[Message]:
     return [common.KeyValuePair(key=key, value=str(value)) for key, value in values.items()]
 
 
+@cache
 def request_type(method: str) -> Any:
-    return _message_type(METHODS[method].input_type)
+    return GetMessageClass(METHODS[method].input_type)
 
 
+@cache
 def reply_type(method: str) -> Any:
-    return _message_type(METHODS[method].output_type)
+    return GetMessageClass(METHODS[method].output_type)
 
 
-def _message_type(descriptor: Any) -> Any:
-    return getattr(common if descriptor.name == "Status" else milvus, descriptor.name)
+def has_option(method: str, field: str) -> bool:
+    """Requests gain fields from one pymilvus to the next."""
+    return field in METHODS[method].input_type.fields_by_name
+
+
+def namespace_of(request: Message) -> str | None:
+    given = "namespace" in request.DESCRIPTOR.fields_by_name and request.HasField("namespace")
+    return str(request.namespace) if given else None
 
 
 def status_of(reply: Message) -> Message:

@@ -50,6 +50,7 @@ class Schema:
         self.auto_id: bool = key.autoID or declared.autoID
         self.takes_own_ids = properties.get("allow_insert_auto_id") == "true"
         self.dynamic: bool = declared.enable_dynamic_field
+        self.namespaces: bool = getattr(declared, "enable_namespace", False)
         self.partition_key = any(field.is_partition_key for field in declared.fields)
         self.outputs = {name for f in declared.functions for name in f.output_field_names}
         self.takes_outputs = "true" in (v for k, v in properties.items() if "function_outputs" in k)

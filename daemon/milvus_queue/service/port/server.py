@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import grpc
+import structlog
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
@@ -24,6 +25,8 @@ from milvus_queue.service.port.call import PortCall
 from milvus_queue.service.port.forward import forward
 from milvus_queue.service.queue import Queue
 from milvus_queue.service.settings import BadSetting
+
+log = structlog.get_logger()
 
 _OPTIONS = (
     *receiver.OPTIONS,
@@ -104,7 +107,11 @@ class Port(grpc.GenericRpcHandler):
             return await forward(self._queue, call)
         except (QueueError, Fault) as error:
             _fail(context, error)
-            return b""
+        except Exception as error:
+            # Left to gRPC this is UNKNOWN, which pymilvus retries for minutes.
+            log.exception("a call failed on a fault in the daemon", call=method)
+            _fail(context, OutcomeUnknown(f"milvus-queue failed on this call: {error!r}"))
+        return b""
 
     async def _stream(self, path: str, _: object, context: Any) -> None:
         try:

@@ -2,7 +2,7 @@
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Op, Request, lane_of
-from milvus_queue.milvus import mutations
+from milvus_queue.milvus import mutations, proto
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.service.intake import Items
@@ -25,7 +25,7 @@ async def write(queue: Queue, call: PortCall) -> bytes:
         return Items(op, items)
 
     # The op is not known until the message is decoded against the schema.
-    namespace = message.namespace if message.HasField("namespace") else None
+    namespace = proto.namespace_of(message)
     request = Request(call.database, name, Op.UPSERT, message.partition_name, namespace)
     try:
         lane = lane_of(call.database, name)
