@@ -11,10 +11,12 @@ import msgpack
 from tests.bench import rows as bench_rows
 from tests.bench.rows import COLLECTION
 
+_packer = msgpack.Packer()
+
 
 def _blob(rows):
     """What a careful user of a plain queue would store: one msgpack blob a call, vectors raw."""
-    return msgpack.packb([{**row, "vector": row["vector"].tobytes()} for row in rows])
+    return _packer.pack([{**row, "vector": row["vector"].tobytes()} for row in rows])
 
 
 def queue(socket):

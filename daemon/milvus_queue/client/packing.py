@@ -1,6 +1,7 @@
 """A caller's rows as msgpack. NumPy and SciPy are recognised by shape, and never imported."""
 
 import struct
+from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -11,6 +12,9 @@ from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
 
 _UNPACKABLE = (TypeError, ValueError, OverflowError)
+# A packer's buffer costs more to grow than to fill, so those of a moderate size are kept.
+_packers: deque[Any] = deque(maxlen=4)
+_KEEP_BYTES = 4 << 20
 
 
 def plain(value: Any) -> Any:
@@ -31,7 +35,13 @@ def plain(value: Any) -> Any:
 
 
 def pack(value: object) -> bytes:
-    packed: bytes = msgpack.packb(value, default=plain)
+    try:
+        packer = _packers.pop()
+    except IndexError:
+        packer = msgpack.Packer(default=plain)
+    packed: bytes = packer.pack(value)
+    if len(packed) <= _KEEP_BYTES:
+        _packers.append(packer)
     return packed
 
 

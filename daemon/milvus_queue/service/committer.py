@@ -19,8 +19,9 @@ log = structlog.get_logger()
 
 COMMIT_BYTES = 64 << 20
 COMMIT_TIMEOUT_S = 30.0
-# Handing a commit to a thread costs more than a fast sync does, so only slow ones are handed over.
-INLINE_S = 0.001
+# A hand-off to a thread costs more than a sync, and splits the groups. So it is kept for commits
+# that are large, and for a disk so slow that the loop must be free to answer other calls.
+INLINE_S = 0.025
 INLINE_BYTES = 256 << 10
 
 
