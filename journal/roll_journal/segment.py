@@ -23,6 +23,8 @@ from roll_journal.errors import Damaged
 SEAL_BYTES = 4096
 MAP_BYTES = 8 << 30  # address space only; far above a segment's size, so it is never resized
 _COMMITS_PER_TRANSACTION = 256
+_COPY_BYTES = 128 << 10
+_NOTHING_READ: tuple[Commit, list[int], bytes] = Commit(0, 0, 0, Kind.LOST), [], b""
 
 _META = struct.Struct("=40xIH46xH26xQ8xQQ")
 
@@ -67,7 +69,7 @@ class Segment:
         self.period, self.first = parsed
         self._trusted: tuple[int, ...] = ()  # the version of the file whose structure is sound
         self._environment: lmdb.Environment | None = None
-        self._last_read: tuple[Commit, list[int]] = Commit(0, 0, 0, Kind.LOST), []
+        self._last_read = _NOTHING_READ
 
     def seal(self) -> Commit | None:
         """The seal, whose `end` and `time` are those of the last commit, if there is one."""
@@ -122,7 +124,9 @@ class Segment:
         return found
 
     def read(self, seq: int, body: bool = True) -> Record:
-        commit, starts = self._last_read
+        commit, starts, copy = self._last_read
+        if copy and body and commit.first <= seq < commit.end:
+            return codec.record(copy, commit, starts, seq - commit.first)
         with self._begin() as transaction:
             if commit.first <= seq < commit.end:
                 value = transaction.get(key(commit.first))
@@ -132,7 +136,9 @@ class Segment:
                 if value is not None:
                     commit = self._decode(value, seq)
                     starts = codec.offsets(value, commit)
-                    self._last_read = commit, starts
+                    # A copy spares the records that follow a transaction each.
+                    small = len(commit.heads) > 1 and len(value) <= _COPY_BYTES
+                    self._last_read = commit, starts, bytes(value) if small else b""
             if value is None or not 0 <= seq - commit.first < len(commit.heads):
                 raise Damaged(f"record {seq} is not in {self.path}: it was removed or lost")
             if not body:
@@ -140,6 +146,7 @@ class Segment:
             return codec.record(value, commit, starts, seq - commit.first)
 
     def close(self) -> None:
+        self._last_read = _NOTHING_READ
         if self._environment is not None:
             self._environment.close()
             self._environment = None

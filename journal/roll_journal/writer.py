@@ -14,6 +14,7 @@ from roll_journal.segment import SEAL_BYTES, Segment, key, open_environment
 
 _TREE_BYTES = 128 << 10  # more than the tree pages that one commit can add
 _AHEAD_BYTES = (1 << 20, 32 << 20)  # least and most to allocate ahead of use
+_SMALL_BYTES, _ZEROS_BYTES = 128 << 10, 512 << 10
 
 
 class LiveSegment(Segment):
@@ -37,7 +38,7 @@ class LiveSegment(Segment):
 
     def _open(self) -> None:
         self._opened = os.fstat(self._file.fileno())
-        self._allocated = self._opened.st_size
+        self._allocated, self._written = self._opened.st_size, 0
         self._writable = self._environment = open_environment(
             self._draft or self.path, readonly=False, sync=self._sync
         )
@@ -67,13 +68,24 @@ class LiveSegment(Segment):
             raise files.failure(f"cannot grow {self.path}", error) from None
         self._allocated = size
 
+    def _write_ahead(self, size: int) -> None:
+        """A sync into blocks that were written before needs no commit of the file system's own.
+
+        That matters to small commits. For large ones it would only double the bytes written.
+        """
+        if size < _SMALL_BYTES and self._written < self.used_bytes + 2 * _SMALL_BYTES:
+            start = max(self._written, self.used_bytes)
+            zeros = bytes(min(_ZEROS_BYTES, self._allocated - start))
+            self._written = start + os.pwrite(self._file.fileno(), zeros, start)
+
     def append(self, first: int, value: bytes) -> None:
         self.make_room(len(value))
         try:
+            self._write_ahead(len(value))
             with self._writable.begin(write=True) as transaction:
                 if not transaction.put(key(first), value, append=True):
                     raise CommitFailed(f"{self.path} already holds record {first}")
-        except lmdb.Error as error:
+        except (lmdb.Error, OSError) as error:
             raise CommitFailed(f"cannot commit to {self.path}: {error}") from None
         self._measure()
 

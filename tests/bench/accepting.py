@@ -1,5 +1,6 @@
 """How fast a write is acknowledged."""
 
+import os
 import shutil
 import threading
 import time
@@ -8,7 +9,7 @@ from functools import partial
 from statistics import median
 
 from milvus_queue import Client
-from tests.bench import servers, writers
+from tests.bench import rows, servers, writers
 from tests.bench.report import OURS, Target, Work
 
 SECONDS = 2
@@ -80,6 +81,18 @@ def _slow_disk_with_status():
     return _round(watched, 32, 1) | {"ms for status": median(waits) * 1000}
 
 
+def _disk_alone():
+    """Appending and syncing the same bytes, with nothing else to do."""
+    blob = writers.blob(rows.make(256))
+    with servers.scratch() as directory, (directory / "file").open("wb", buffering=0) as file:
+        started, calls = time.monotonic(), 0
+        while time.monotonic() - started < SECONDS:
+            file.write(blob)
+            os.fdatasync(file)
+            calls += 1
+        return {"rows/s": calls * 256 / (time.monotonic() - started)}
+
+
 def works():
     yield Work(
         "many",
@@ -99,7 +112,10 @@ def works():
         ],
     )
     yield Work(
-        "bulk", "4 processes, 256 rows a call", _contenders(QUEUES, 4, 256), [Target("rows/s", 2)]
+        "bulk",
+        "4 processes, 256 rows a call",
+        _contenders(QUEUES, 4, 256) | {"a bare file": _disk_alone},
+        [Target("rows/s", 2, tuple(QUEUES)[1:])],
     )
     if shutil.which("strace"):
         slow = {OURS: _slow_disk_with_status} | _contenders(

@@ -33,12 +33,21 @@ def _client(through_port):
             yield daemon.milvus_client(), milvus
 
 
-def _upserts(through_port, rows_a_call, calls):
-    """The drain is running, so Lite takes the same rows in both cases."""
+def _timed_upserts(client, rows_a_call, calls):
     made = rows.make(rows_a_call * calls, lists=True)
     batches = [made[start : start + rows_a_call] for start in range(0, len(made), rows_a_call)]
+    return {"ms": _median_ms(partial(client.upsert, COLLECTION), batches)}
+
+
+def _upserts(through_port, rows_a_call, calls):
+    """The drain is running, so Lite takes the same rows in both cases."""
     with _client(through_port) as (client, _):
-        return {"ms": _median_ms(partial(client.upsert, COLLECTION), batches)}
+        return _timed_upserts(client, rows_a_call, calls)
+
+
+def _floor(rows_a_call, calls):
+    with servers.sink() as sink:
+        return _timed_upserts(sink.admin, rows_a_call, calls)
 
 
 def _reads():
@@ -71,7 +80,8 @@ def works():
             OURS: partial(_upserts, True, size, calls),
             DIRECT: partial(_upserts, False, size, calls),
         }
-        yield Work(name, title, contenders, [Target("ms", ratio)])
+        contenders["pymilvus, only acknowledged"] = partial(_floor, size, calls)
+        yield Work(name, title, contenders, [Target("ms", ratio, (DIRECT,))])
     yield Work(
         "port-read",
         "The port: a read with nothing pending, and a degraded one",

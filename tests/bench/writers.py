@@ -14,7 +14,7 @@ from tests.bench.rows import COLLECTION
 _packer = msgpack.Packer()
 
 
-def _blob(rows):
+def blob(rows):
     """What a careful user of a plain queue would store: one msgpack blob a call, vectors raw."""
     return _packer.pack([{**row, "vector": row["vector"].tobytes()} for row in rows])
 
@@ -30,14 +30,14 @@ def redis(socket):
     from redis import Redis
 
     client = Redis(unix_socket_path=str(socket), single_connection_client=True)
-    return lambda rows: client.xadd(COLLECTION, {"rows": _blob(rows)})
+    return lambda rows: client.xadd(COLLECTION, {"rows": blob(rows)})
 
 
 def huey(path):
     from huey.storage import SqliteStorage
 
     storage = SqliteStorage(COLLECTION, filename=str(path), fsync=True, timeout=120)
-    return lambda rows: storage.enqueue(_blob(rows))
+    return lambda rows: storage.enqueue(blob(rows))
 
 
 def persist_queue(path):
@@ -45,7 +45,7 @@ def persist_queue(path):
 
     # It keeps SQLite's default, synchronous=FULL. Its file queue does not sync each put.
     storage = SQLiteQueue(str(path), auto_commit=True, timeout=120)
-    return lambda rows: storage.put(_blob(rows))
+    return lambda rows: storage.put(blob(rows))
 
 
 def pymilvus(uri):

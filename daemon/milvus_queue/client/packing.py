@@ -1,20 +1,15 @@
 """A caller's rows as msgpack. NumPy and SciPy are recognised by shape, and never imported."""
 
 import struct
-from collections import deque
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-import msgpack
-
 from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.packer import packer
 
 _UNPACKABLE = (TypeError, ValueError, OverflowError)
-# A packer's buffer costs more to grow than to fill, so those of a moderate size are kept.
-_packers: deque[Any] = deque(maxlen=4)
-_KEEP_BYTES = 4 << 20
 
 
 def plain(value: Any) -> Any:
@@ -34,15 +29,7 @@ def plain(value: Any) -> Any:
     raise TypeError(f"Milvus has no type for a {type(value).__name__}")
 
 
-def pack(value: object) -> bytes:
-    try:
-        packer = _packers.pop()
-    except IndexError:
-        packer = msgpack.Packer(default=plain)
-    packed: bytes = packer.pack(value)
-    if len(packed) <= _KEEP_BYTES:
-        _packers.append(packer)
-    return packed
+pack = packer(plain)
 
 
 def as_list(data: Any) -> list[Any]:

@@ -30,10 +30,14 @@ class Limiter:
         self.admitted = self.shed = self.waits = 0
         self.wait_s = self.longest_wait_s = 0.0
 
+    def has_room(self, size: int) -> bool:
+        """Whether a grant would be active at once."""
+        return not self.waiting and self._fits(size)
+
     def ask(self, size: int, now: float) -> Grant:
         """A grant that is active or waiting. Raises `Overloaded` if it can be neither."""
         grant = Grant(size, now)
-        if not self.waiting and self._fits(size):
+        if self.has_room(size):
             self._activate(grant)
         elif (
             len(self.waiting) < self.bounds.max_queue

@@ -11,6 +11,7 @@ import msgpack
 
 from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.packer import pack
 
 Row: TypeAlias = dict[str, Any]
 Key: TypeAlias = int | str
@@ -39,6 +40,8 @@ DELETE_OPS = frozenset({Op.DELETE, Op.FILTER_DELETE})
 
 def lane_of(database: str, collection: str) -> str:
     """A collection's lane is its name, behind its database's unless that is the default."""
+    if type(collection) is str and database == DEFAULT_DATABASE and _NAME.fullmatch(collection):
+        return collection
     for what, name in (("database", database or DEFAULT_DATABASE), ("collection", collection)):
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise InvalidWrite.at(
@@ -84,8 +87,7 @@ class Write(NamedTuple):
 
     def pack(self, packed_items: bytes | None = None) -> bytes:
         """Items that are already packed are appended as they are, in place of a one-byte nil."""
-        envelope: bytes = msgpack.packb((*self[:-1], None))
-        return envelope[:-1] + (packed_items or pack_items(self.items))
+        return pack((*self[:-1], None))[:-1] + (packed_items or pack(self.items))
 
     @classmethod
     def unpack(cls, body: bytes) -> "Write":
@@ -102,11 +104,6 @@ class Write(NamedTuple):
         ):
             raise ValueError("one of its options has the wrong type")
         return write
-
-
-def pack_items(items: list[Any]) -> bytes:
-    packed: bytes = msgpack.packb(items)
-    return packed
 
 
 def unpack_items(payload: bytes) -> list[Any]:

@@ -14,6 +14,7 @@ import msgpack
 
 from milvus_queue.core import errors, limits
 from milvus_queue.core.errors import InvalidWrite, QueueError
+from milvus_queue.core.packer import pack
 
 MAGIC = b"MQ01"
 HEAD_BYTES = 1 << 20
@@ -35,7 +36,7 @@ class Frame(NamedTuple):
 
 
 def encode_head(name: str | None, arguments: object, payload_size: int) -> bytes:
-    head: bytes = msgpack.packb((name, arguments))
+    head = pack((name, arguments))
     check_size(len(head), payload_size, limits.CALL_BYTES if name else REPLY_BYTES)
     return _PREFIX.pack(MAGIC, len(head), payload_size) + head
 
@@ -49,7 +50,7 @@ def check_size(head_size: int, payload_size: int, limit: int) -> None:
 
 
 def encode_reply(value: object) -> bytes:
-    payload: bytes = msgpack.packb(value)
+    payload = pack(value)
     return encode_head(None, None, len(payload)) + payload
 
 

@@ -48,6 +48,7 @@ class Channel:
         self._channel = self._connect()
 
     def _connect(self) -> grpc.aio.Channel:
+        self._methods: dict[str, Any] = {}
         if self._tls:
             return grpc.aio.secure_channel(self._address, self._tls, _OPTIONS)
         return grpc.aio.insecure_channel(self._address, _OPTIONS)
@@ -59,7 +60,9 @@ class Channel:
     async def call(
         self, path: str, request: bytes, timeout_s: float | None, headers: Headers
     ) -> bytes:
-        method: Any = self._channel.unary_unary(path)
+        method = self._methods.get(path) or self._methods.setdefault(
+            path, self._channel.unary_unary(path)
+        )
         try:
             reply: bytes = await method(request, timeout=timeout_s, metadata=self._headers(headers))
         except asyncio.CancelledError:

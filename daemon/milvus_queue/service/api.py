@@ -7,7 +7,8 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 
 from milvus_queue.core import wire
-from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite, Overloaded
+from milvus_queue.core.answers import Receipt
+from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite, Overloaded, QueueError
 from milvus_queue.core.ops import Request, lane_of, unpack_items
 from milvus_queue.milvus.reads import COUNT, Read
 from milvus_queue.service.export import weight
@@ -39,14 +40,19 @@ class Api:
             if not name.startswith("_") and name != "handle"
         }
 
+    def offer(self, frame: wire.Frame, reply: Callable[[object], None]) -> bool:
+        """Whether the call was taken with no need of `handle`. `reply` then gets its outcome."""
+
+        def acknowledge(outcome: Receipt | QueueError) -> None:
+            reply(_fields(outcome) if isinstance(outcome, Receipt) else outcome)
+
+        offer = self._queue.intake.offer_packed
+        return frame.name == "write" and offer(_request(frame), frame.payload, acknowledge)
+
     async def handle(self, frame: wire.Frame, caller: Caller) -> object:
         if frame.name == "write":
-            try:
-                request = msgspec.convert(frame.arguments, Request)
-            except (msgspec.ValidationError, RecursionError) as error:
-                raise InvalidWrite.at(f"malformed frame: {error}") from None
-            found = await self._queue.intake.accept_packed(request, frame.payload, caller.held)
-            return found.seq, found.count, found.depth, found.durable, found.lane, found.tips
+            intake = self._queue.intake
+            return _fields(await intake.accept_packed(_request(frame), frame.payload, caller.held))
         if type(frame.name) is not str or frame.name not in self._calls:
             raise InvalidRequest(
                 f"the daemon has no call {frame.name!r:.40}; is it older than this?"
@@ -163,6 +169,17 @@ class Api:
             found.append(record)
             size += weight(record)
         return {"records": found, "end": max(end, start)}
+
+
+def _request(frame: wire.Frame) -> Request:
+    try:
+        return msgspec.convert(frame.arguments, Request)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise InvalidWrite.at(f"malformed frame: {error}") from None
+
+
+def _fields(receipt: Receipt) -> tuple[object, ...]:
+    return receipt.seq, receipt.count, receipt.depth, receipt.durable, receipt.lane, receipt.tips
 
 
 def _arguments_of(method: Callable[..., Any]) -> type[msgspec.Struct]:

@@ -5,7 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 import structlog
 
@@ -25,10 +26,23 @@ INLINE_S = 0.025
 INLINE_BYTES = 256 << 10
 
 
-class _Submission(NamedTuple):
-    entries: Sequence[Entry]
-    first_seq: "asyncio.Future[int]"
-    on_done: Callable[[], None] | None
+Done = Callable[[int | QueueError], None]
+_Submission = tuple[Sequence[Entry], Done]
+
+
+def promise(start: Callable[[Callable[[Any], None]], None]) -> "asyncio.Future[Any]":
+    """The outcome that `start` reports to its callback, as a future."""
+    future = asyncio.get_running_loop().create_future()
+
+    def done(outcome: object) -> None:
+        if not future.done():
+            if isinstance(outcome, QueueError):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+    start(done)
+    return future
 
 
 class Committer:
@@ -43,18 +57,17 @@ class Committer:
         self.unsure = False  # a failed commit may be on disk, and the state may lack it
         self.error: str | None = None  # why the latest commit failed
 
-    def submit(
-        self, entries: Sequence[Entry], on_done: Callable[[], None] | None = None
-    ) -> "asyncio.Future[int]":
-        """Commit `entries` together, in the order of submission, even if the caller goes away.
+    def add(self, entries: Sequence[Entry], done: Done) -> None:
+        """Commit `entries` together, in the order of arrival, even if the caller goes away.
 
-        The future gives the first one's sequence number once the state includes them, or raises
-        `QueueFull` (not recorded) or `OutcomeUnknown`.
+        `done` gets the first one's sequence number once the state includes them, or else a
+        `QueueFull` (not recorded) or an `OutcomeUnknown`.
         """
-        future = self._loop.create_future()
-        self._waiting.append(_Submission(entries, future, on_done))
+        self._waiting.append((entries, done))
         self._wake.set()
-        return future
+
+    def submit(self, entries: Sequence[Entry]) -> "asyncio.Future[int]":
+        return promise(partial(self.add, entries))
 
     async def record(self, head: Head) -> int:
         return await self.submit([(head, b"")])
@@ -80,7 +93,7 @@ class Committer:
         size = 0
         while self._waiting and size < COMMIT_BYTES:
             group.append(submission := self._waiting.popleft())
-            for entry in submission.entries:
+            for entry in submission[0]:
                 entries.append(entry)
                 size += len(entry[1])
         return group, entries, size
@@ -100,15 +113,9 @@ class Committer:
                     self.error = None
         except (JournalError, OSError) as error:
             failure = self._failed(error)
-        for submission, future, on_done in group:
-            if on_done:
-                on_done()
-            if not future.done():
-                # One that only waits for the state to settle does not share the others' failure.
-                if failure and (submission or self.unsure):
-                    future.set_exception(failure)
-                else:
-                    future.set_result(seq)
+        for submission, done in group:
+            # One that only waits for the state to settle does not share the others' failure.
+            done(failure if failure and (submission or self.unsure) else seq)
             seq += len(submission)
 
     def _roll_if_due(self) -> None:

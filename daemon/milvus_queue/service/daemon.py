@@ -51,7 +51,7 @@ class Daemon:
         self._queue = Queue(parts, self._store_catalog, has_token=bool(launch.token))
         self._housekeeping = Housekeeping(parts)
         api = Api(self._queue, self._housekeeping)
-        self._sockets = SocketServer(api.handle, self._queue.intake.refused)
+        self._sockets = SocketServer(api, self._queue.intake.refused)
         self._catalog_file = launch.directory / "catalog"
         if ledger.journal.durable:
             self._load_catalog()
@@ -96,7 +96,6 @@ class Daemon:
                 self._monitor.overdue = self._parts.heartbeat.overdue
                 self._monitor.status = self._status_from_thread
             gc.freeze()  # what start-up made is never garbage, and need not be walked again
-            gc.set_threshold(50_000, 20, 20)
             log.info("ready", socket=str(launch.socket), port=port, milvus=self._parts.state.target)
             systemd.notify("READY=1")
             await self._stop.wait()

@@ -1,8 +1,11 @@
 """Delivering a fold or a barrier, and finding the rows at fault when Milvus refuses a batch."""
 
 import asyncio
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from operator import attrgetter
 from typing import TypeAlias
 
 from milvus_queue.core.fold import Action, Origin
@@ -28,18 +31,19 @@ def batches(
     actions: Iterable[Action], declared: frozenset[str], size: int
 ) -> Iterator[list[Action]]:
     """Each key has one action, so actions that can share a request may be sent together."""
-    open_batches: dict[object, list[Action]] = {}
-    sizes: dict[object, int] = {}
+    partial = (Op.UPDATE, Op.PARTIAL_UPSERT)
+    by_shape: defaultdict[object, list[Action]] = defaultdict(list)
     for action in actions:
         shape: object = action.op, action.scope
-        if action.op in (Op.UPDATE, Op.PARTIAL_UPSERT):
+        if action.op in partial:
             shape = shape, declared.intersection(action.row), declared.issuperset(action.row)
-        if shape in sizes and sizes[shape] + action.size > size:
-            yield open_batches.pop(shape)
-            del sizes[shape]
-        open_batches.setdefault(shape, []).append(action)
-        sizes[shape] = sizes.get(shape, 0) + action.size
-    yield from open_batches.values()
+        by_shape[shape].append(action)
+    for alike in by_shape.values():
+        ends, start = [0, *accumulate(map(attrgetter("size"), alike))], 0
+        while start < len(alike):
+            stop = max(bisect_right(ends, ends[start] + size) - 1, start + 1)
+            yield alike[start:stop]
+            start = stop
 
 
 class Delivery:

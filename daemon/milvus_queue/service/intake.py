@@ -2,79 +2,74 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
 
 import structlog
 
 from milvus_queue.core import limits, ops, records
 from milvus_queue.core.answers import Receipt
-from milvus_queue.core.errors import (
-    Forbidden,
-    InvalidWrite,
-    OutcomeUnknown,
-    Overloaded,
-    QueueError,
-    QueueFull,
-    UnknownCollection,
-)
-from milvus_queue.core.ops import DELETE_OPS, Op, Request, Write
+from milvus_queue.core.errors import InvalidWrite, OutcomeUnknown, Overloaded, QueueError, QueueFull
+from milvus_queue.core.ops import Op, Request
 from milvus_queue.core.wire import Repack
-from milvus_queue.milvus import faults, filters, proto
-from milvus_queue.milvus.catalog import Collection
-from milvus_queue.milvus.checks import check_shape, check_write
-from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.service.advice import Advice
-from milvus_queue.service.keeper import LOOKUP_TIMEOUT_S, Keeper
+from milvus_queue.service.checking import Checked, Checker, Decode, decode_packed
+from milvus_queue.service.committer import promise
 from milvus_queue.service.parts import Parts
 
 log = structlog.get_logger()
 
 GATE_WAIT_S = 5.0
-ALIAS_FRESH_S = 1.0
 
-
-class Items(NamedTuple):
-    op: Op
-    items: list[Any]
-    packed: bytes | None = None  # the same items, if the caller sent them as msgpack
-
-
-Decode = Callable[[Collection | None], Items]
-"""Gives a call's items. It is asked again if the collection turns out to have changed."""
-
-
-class _Checked(NamedTuple):
-    lane: str
-    op: Op
-    rows: int
-    body: bytes
+Acknowledge = Callable[[Receipt | QueueError], None]
 
 
 class Intake:
-    def __init__(self, parts: Parts, keeper: Keeper, advice: Advice, *, has_token: bool) -> None:
-        self._parts, self._keeper, self._advice = parts, keeper, advice
-        self._has_token = has_token
+    def __init__(self, parts: Parts, checker: Checker, advice: Advice) -> None:
+        self._parts, self._checker, self._advice = parts, checker, advice
         self._uncommitted_rows = self._uncommitted_bytes = 0
-        self._open_sessions: set[bytes] = set()
-        self._alias_seen: dict[str, float] = {}
+        self._open_sessions: set[bytes | None] = set()
         self.refusals: Counter[str] = Counter()
         self.untallied = 0  # refusals that no record counts yet
 
+    def offer_packed(self, request: Request, payload: bytes, acknowledge: Acknowledge) -> bool:
+        """Take a write from the socket if nothing stands in its way, which is the usual case.
+
+        It needs no task, which would cost more than the rest of a small write. If this returns
+        False or raises, nothing has happened, and `accept_packed` waits or gives the refusal.
+        """
+        parts, session = self._parts, request.session
+        name = ops.lane_of(request.database, request.collection)
+        collection, limiter = parts.catalog.collections.get(name), parts.writes.limiter
+        if (
+            not (collection and session and limiter.has_room(len(payload)))
+            or request.op == Op.FILTER_DELETE
+            or name in parts.gates.users
+            or session in self._open_sessions
+            or parts.committer.unsure
+            or self._resent(request)
+        ):
+            return False
+        decoded = decode_packed(request, payload, collection)
+        checked = self._checker.check_items(collection, name, request, decoded)
+        if not checked.rows:
+            return False
+
+        def done(outcome: Receipt | QueueError) -> None:
+            self._open_sessions.discard(session)
+            limiter.release(grant, parts.now())
+            if isinstance(outcome, QueueFull):
+                self.refused(outcome, request.collection)
+            acknowledge(outcome)
+
+        self._record(checked, request, done)
+        grant = limiter.ask(len(payload), 0.0)
+        self._open_sessions.add(session)
+        return True
+
     async def accept_packed(self, request: Request, payload: bytes, held: str = "") -> Receipt:
         """A write from the socket. `held` is a lane whose gate this caller holds."""
-
-        def decode(collection: Collection | None) -> Items:
-            vectors = collection.schema.float_vectors if collection else ()
-            if request.op not in DELETE_OPS and request.packed != vectors:
-                raise Repack("the collection has other vector fields", fields=vectors)
-            items = ops.unpack_items(payload)
-            if request.op == Op.FILTER_DELETE and request.filter_params:
-                check_shape(request.op, items)
-                return Items(request.op, [filters.fill_templates(items[0], request.filter_params)])
-            return Items(request.op, items, payload)
-
         session, parts = request.session, self._parts
+        decode = partial(decode_packed, request, payload)
         if not session:
             return await self.accept(request, len(payload), decode, held)
         # A resend is answered before anything can refuse it: a refusal says "not recorded".
@@ -84,12 +79,13 @@ class Intake:
         try:
             if parts.committer.unsure:
                 await parts.committer.settle()
-            call, seq, lane, rows = parts.state.sessions.get(session, (None, 0, "", 0))
-            if call == request.call:
-                return self._receipt(seq, lane, rows)
-            return await self.accept(request, len(payload), decode, held)
+            return self._resent(request) or await self.accept(request, len(payload), decode, held)
         finally:
             self._open_sessions.discard(session)
+
+    def _resent(self, request: Request) -> Receipt | None:
+        latest = self._parts.state.sessions.get(request.session or b"")
+        return self._receipt(*latest[1:]) if latest and latest[0] == request.call else None
 
     async def accept(self, request: Request, size: int, decode: Decode, held: str = "") -> Receipt:
         parts = self._parts
@@ -97,9 +93,12 @@ class Intake:
             name = ops.lane_of(request.database, request.collection)
             while True:
                 async with parts.writes.admit(size):
-                    checked = await self._check(name, request, decode)
+                    checked = await self._checker.check(name, request, decode)
+                    if not checked.rows:
+                        return self._receipt(0, checked.lane, 0)
                     if not self._shut(name, held):
-                        return await self._record(checked, request)
+                        receipt: Receipt = await promise(partial(self._record, checked, request))
+                        return receipt
                 del checked
                 await self._wait_at_gate(name, size)
         except (Repack, OutcomeUnknown):
@@ -119,11 +118,8 @@ class Intake:
     async def tally(self) -> None:
         """Record the count of refusals, so that it outlives this process."""
         if calls := self.untallied:
-
-            def counted() -> None:
-                self.untallied -= calls
-
-            await self._parts.committer.submit([(records.rejected(calls), b"")], counted)
+            self.untallied = 0  # first, so that two tallies at once cannot count them twice
+            await self._parts.committer.record(records.rejected(calls))
 
     def _shut(self, name: str, held: str = "") -> bool:
         shut = self._parts.gates.users
@@ -141,104 +137,20 @@ class Intake:
                     "try again shortly"
                 )
 
-    async def _check(self, name: str, request: Request, decode: Decode) -> _Checked:
-        """Check against the catalog, and before any refusal against Milvus's present schema."""
-        parts = self._parts
-        collection = parts.catalog.known(name)
-        self._require_token()
-        if collection and (collection.lane == name or self._alias_is_fresh(name)):
-            try:
-                return await self._check_against(collection, name, request, decode)
-            except (InvalidWrite, Unsupported):
-                if parts.link.away:
-                    raise
-        try:
-            collection = await self._keeper.look_up(name)
-        except Fault as fault:
-            if fault.code in faults.NOT_FOUND:
-                raise UnknownCollection.at(
-                    f"collection not found: Milvus has no {name}; create it first"
-                ) from None
-            collection = parts.catalog.known(name)
-        self._require_token()
-        return await self._check_against(collection, name, request, decode)
-
-    def _require_token(self) -> None:
-        if self._parts.link.server.wants_token and not self._has_token:
-            raise Forbidden(
-                "Milvus wants a token and the daemon has none, so this write could never be "
-                "delivered; set [milvus] token_file and restart the daemon"
-            )
-
-    def _alias_is_fresh(self, name: str) -> bool:
-        """An alias can be moved behind the daemon's back, so it is trusted only briefly."""
-        now = self._parts.now()
-        if (
-            self._parts.link.up
-            and now - self._alias_seen.get(name, -ALIAS_FRESH_S) >= ALIAS_FRESH_S
-        ):
-            self._alias_seen[name] = now
-            return False
-        return True
-
-    async def _check_against(
-        self, collection: Collection | None, name: str, request: Request, decode: Decode
-    ) -> _Checked:
-        op, items, packed = decode(collection)
-        check_shape(op, items, deeply=collection is None)
-        given = op, request.partition, request.namespace, request.field_ops
-        if collection:
-            schema = collection.schema
-            write = Write(*given, collection.id, schema.fingerprint, schema.vectors, items)
-            if items and check_write(collection, self._parts.link.server, write):
-                packed = None
-        elif op in DELETE_OPS:
-            write = Write(*given, 0, 0, {}, items)
-        else:
-            write, packed = Write(*given, 0, 0, {}, [*map(ops.compact_floats, items)]), None
-        if op == Op.FILTER_DELETE:
-            await self._check_filter(collection, items[0])
-        try:
-            body = write.pack(packed)
-        except OverflowError:
-            raise Unsupported("a write with an integer of more than 64 bits") from None
-        return _Checked(collection.lane if collection else name, op, len(items), body)
-
-    async def _check_filter(self, collection: Collection | None, text: str) -> None:
-        """Milvus's verdict stands if it gives one. Otherwise, what can be seen from here."""
-        if collection and self._parts.link.up:
-            request = collection.request(
-                "Query",
-                expr=text,
-                output_fields=[collection.schema.key],
-                query_params=proto.pairs(limit=1),
-                consistency_level=proto.common.Eventually,
-            )
-            try:
-                await self._parts.link.call("Query", request, LOOKUP_TIMEOUT_S)
-                return
-            except Fault as fault:
-                if fault.outcome == Outcome.ROW:
-                    raise InvalidWrite.at(f"Milvus refuses the filter: {fault.reason}") from None
-        closed = collection and not (collection.schema.dynamic or collection.schema.unsupported)
-        filters.check_filter(text, collection.schema.fields if collection and closed else None)
-
-    async def _record(self, checked: _Checked, request: Request) -> Receipt:
+    def _record(self, checked: Checked, request: Request, acknowledge: Acknowledge) -> None:
         lane, op, rows, body = checked
-        if not rows:
-            return self._receipt(0, lane, 0)
-        self._require_room(rows, len(body))
+        size = len(body)
+        self._require_room(rows, size)
         self._uncommitted_rows += rows
-        self._uncommitted_bytes += len(body)
+        self._uncommitted_bytes += size
 
-        def committed() -> None:
+        def committed(seq: int | QueueError) -> None:
             self._uncommitted_rows -= rows
-            self._uncommitted_bytes -= len(body)
+            self._uncommitted_bytes -= size
+            acknowledge(self._receipt(seq, lane, rows) if isinstance(seq, int) else seq)
 
         head = records.write(lane, op, rows, request.session, request.call)
-        return self._receipt(
-            await self._parts.committer.submit([(head, body)], committed), lane, rows
-        )
+        self._parts.committer.add([(head, body)], committed)
 
     def _require_room(self, rows: int, size: int) -> None:
         state, most = self._parts.state, self._parts.live.now.queue.max_pending

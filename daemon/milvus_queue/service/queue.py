@@ -11,6 +11,7 @@ from milvus_queue.core import records
 from milvus_queue.core.answers import WriteState
 from milvus_queue.core.errors import QueueError
 from milvus_queue.service.advice import Advice
+from milvus_queue.service.checking import Checker
 from milvus_queue.service.dead import DeadLetters
 from milvus_queue.service.drain import Drain
 from milvus_queue.service.intake import Intake
@@ -35,7 +36,7 @@ class Queue:
         self.keeper = Keeper(parts, store_catalog)
         self.drain = Drain(parts)
         self.advice = Advice(parts, self.drain)
-        self.intake = Intake(parts, self.keeper, self.advice, has_token=has_token)
+        self.intake = Intake(parts, Checker(parts, self.keeper, has_token=has_token), self.advice)
         self.reads = Reads(parts, self.drain, self.keeper, self.advice)
         self.dead = DeadLetters(parts, self.keeper)
 

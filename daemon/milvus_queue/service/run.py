@@ -20,6 +20,8 @@ RUN_ROWS = 100_000
 RUN_BYTES = 12 << 20  # of folded rows, so hot keys make for long runs
 ROW_OVERHEAD_BYTES = 500  # what a decoded row takes beyond its payload
 _READ_BETWEEN_YIELDS = 512 << 10
+_FOLDED_AS = tuple(Op.UPSERT if op == Op.INSERT else op for op in Op)
+_DELETE, _FILTER_DELETE = Op.DELETE, Op.FILTER_DELETE  # an enum's attributes are slow to read
 
 
 @dataclass
@@ -44,6 +46,8 @@ class RunReader:
         """With `recheck`, even a write that passed this schema at the door is checked."""
         self._parts, self.collection, self._recheck = parts, collection, recheck
         self._partitions_listed = False
+        self._scopes: dict[object, Scope] = {}
+        self._key_of = itemgetter(collection.schema.key)
 
     async def read(self, lane: str, *, before: float, once_bytes: int) -> Run:
         """Writes that are sent once share a request up to `once_bytes`. Raises `Damaged`."""
@@ -98,6 +102,7 @@ class RunReader:
             shown = await self._parts.link.call("ShowPartitions", request, self._parts.timeout_s)
             self.collection.partitions = list(shown.partition_names)
             self._partitions_listed = True
+            self._scopes.clear()
 
     def require_same(self, fresh: Collection) -> None:
         old = self.collection
@@ -114,7 +119,7 @@ class RunReader:
         check_write(self.collection, self._parts.link.server, write)
 
     def _add(self, run: Run, seq: int, write: Write, size: int, once_bytes: int) -> bool:
-        if write.op == Op.FILTER_DELETE:
+        if write.op == _FILTER_DELETE:
             run.barrier = None if run.seqs else write
             return not run.seqs
         if is_once(self.collection.schema, write):
@@ -124,7 +129,10 @@ class RunReader:
             run.once.append(write)
             run.once_bytes += size
             return True
-        scope = self.collection.scope(write)
+        where = write[:3]  # its op, partition and namespace
+        scope = self._scopes.get(where) or self._scopes.setdefault(
+            where, self.collection.scope(write)
+        )
         if run.once or not self._fold(run.fold, seq, write, scope, size // len(write.items)):
             return False
         run.folded_rows += len(write.items)
@@ -150,11 +158,11 @@ class RunReader:
     ) -> bool:
         items = write.items if places is None else [write.items[place] for place in places]
         op = _FOLDED_AS[write.op]
-        keys = items if op == Op.DELETE else [*map(itemgetter(self.collection.schema.key), items)]
+        keys, rows = (items, repeat({})) if op is _DELETE else ([*map(self._key_of, items)], items)
         if not fold.admits(op, scope, keys):
             return False
         origins = zip(repeat(seq), places or range(len(items)))
-        fold.add(op, scope, keys, repeat({}) if op == Op.DELETE else items, origins, row_size)
+        fold.add(op, scope, keys, rows, origins, row_size)
         return True
 
     async def refold(self, origins: list[Origin], scope: Scope) -> Action:
@@ -168,6 +176,3 @@ class RunReader:
             await asyncio.sleep(0)
         [action] = fold.actions.values()
         return action
-
-
-_FOLDED_AS = tuple(Op.UPSERT if op == Op.INSERT else op for op in Op)

@@ -4,9 +4,10 @@ import asyncio
 import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import structlog
 
@@ -30,15 +31,18 @@ class Caller:
     held: str = ""  # the lane whose gate it holds
 
 
-Handler = Callable[[wire.Frame, Caller], Awaitable[object]]
+class Handler(Protocol):
+    def offer(self, frame: wire.Frame, reply: Callable[[object], None]) -> bool: ...
+    async def handle(self, frame: wire.Frame, caller: Caller) -> object: ...
 
 
 class SocketServer:
-    def __init__(self, handle: Handler, on_malformed: Callable[[QueueError], None]) -> None:
-        self.handle, self.on_malformed = handle, on_malformed
+    def __init__(self, handler: Handler, on_malformed: Callable[[QueueError], None]) -> None:
+        self.handler, self.on_malformed = handler, on_malformed
         self.loop = asyncio.get_running_loop()
         self.connections: set[Connection] = set()
         self.arriving = 0
+        self._tasks: set[asyncio.Task[None]] = set()
         self._servers: list[asyncio.Server] = []
 
     async def serve(self, listener: socket.socket) -> None:
@@ -47,6 +51,13 @@ class SocketServer:
             lambda: Connection(self), sock=listener, backlog=socket.SOMAXCONN
         )
         self._servers.append(server)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Held here, since the loop keeps only a weak reference and its connection may go."""
+        task = self.loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def close_stalled(self, after_s: float = STALL_S) -> None:
         for connection in list(self.connections):
@@ -72,14 +83,13 @@ class SocketServer:
 
 
 class Connection(asyncio.Protocol):
-    """Serves one call at a time, in one task for the connection's life."""
+    """Serves one call at a time."""
 
     _transport: asyncio.Transport
 
     def __init__(self, server: SocketServer) -> None:
         self._server = server
         self._frames = wire.FrameReader(limits.CALL_BYTES)
-        self._wake: asyncio.Future[None] | None = None
         self._task: asyncio.Task[None] | None = None
         self._unread = False  # the client is not reading its replies
         self._paused = False
@@ -101,7 +111,6 @@ class Connection(asyncio.Protocol):
         credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         self.caller.operator = _CREDENTIALS.unpack(credentials)[1] in (0, os.geteuid())
         server.connections.add(self)
-        self._task = server.loop.create_task(self._serve())
 
     def data_received(self, data: bytes) -> None:
         server = self._server
@@ -115,8 +124,8 @@ class Connection(asyncio.Protocol):
                 return
         if self.busy or self._unread:
             self._pause_reading()
-        elif self._frames.ready:
-            self._rouse()
+        else:
+            self._serve_next()
 
     def _pause_reading(self) -> None:
         if not self._paused and not self._transport.is_closing():
@@ -128,7 +137,7 @@ class Connection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._unread = False
-        self._rouse()
+        self._server.loop.call_soon(self._serve_next)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._forget()
@@ -148,52 +157,62 @@ class Connection(asyncio.Protocol):
         # A write is seen through, so that its session is not free before its outcome is known.
         if self._task and self.busy != "write":
             self._task.cancel()
+        if self.caller.held:
+            self.caller.held = ""
+            self._server.spawn(self.caller.until_hang_up.aclose())
 
-    def _rouse(self) -> None:
-        if self._wake and not self._wake.done():
-            self._wake.set_result(None)
-
-    async def _serve(self) -> None:
-        async with self.caller.until_hang_up:
-            while not self._transport.is_closing():
-                if self._unread or not self._frames.ready:
-                    if self._paused and not self._unread:
-                        self._paused = False
-                        self._transport.resume_reading()
-                    self._wake = self._server.loop.create_future()
-                    await self._wake
-                    continue
-                try:
-                    await self._answer(self._take())
-                except InvalidWrite as error:
-                    self._server.on_malformed(error)
-                    self._refuse(error)
+    def _serve_next(self) -> None:
+        if self.busy or self._unread or self._transport.is_closing():
+            return
+        try:
+            frame = self._take()
+        except InvalidWrite as error:
+            self._server.on_malformed(error)
+            self._refuse(error)
+            return
+        if frame is None:
+            if self._paused:
+                self._paused = False
+                self._transport.resume_reading()
+            return
+        self.busy = frame.name or True
+        try:
+            if self._server.handler.offer(frame, self._reply):
+                return
+        except Exception:
+            pass  # `handle` meets the same trouble, and reports it
+        self._task = self._server.spawn(self._answer(frame))
 
     def _take(self) -> wire.Frame | None:
         held = self._frames.held
         try:
-            return self._frames.take()
+            frame = self._frames.take()
         finally:
             self._server.arriving -= held - self._frames.held
-
-    async def _answer(self, frame: wire.Frame | None) -> None:
-        if frame is None:
-            return  # only its sizes have arrived
-        if frame.payload and frame.name not in _ADMITTED:
+        if frame and frame.payload and frame.name not in _ADMITTED:
             raise InvalidWrite.at(f"malformed frame: a call of {frame.name!r:.40} has no payload")
-        self.busy = frame.name or True
+        return frame
+
+    async def _answer(self, frame: wire.Frame) -> None:
         try:
-            reply = wire.encode_reply(await self._server.handle(frame, self.caller))
+            self._reply(await self._server.handler.handle(frame, self.caller))
         except QueueError as error:
-            reply = wire.encode_error(error)
+            self._reply(error)
         except (JournalError, OSError) as error:
-            reply = wire.encode_error(QueueError(str(error)))
+            self._reply(QueueError(str(error)))
         except Exception as error:
             log.exception("a call failed on a fault in the daemon", call=str(frame.name)[:40])
-            reply = wire.encode_error(QueueError(f"the daemon failed on this call: {error!r}"))
-        self.busy, self.active_at = None, self._server.loop.time()
+            self._reply(QueueError(f"the daemon failed on this call: {error!r}"))
+
+    def _reply(self, outcome: object) -> None:
+        reply = (
+            wire.encode_error(outcome)
+            if isinstance(outcome, QueueError)
+            else wire.encode_reply(outcome)
+        )
+        self.busy, self._task, self.active_at = None, None, self._server.loop.time()
         if not self._transport.is_closing():
             self._transport.write(reply)
-        if self._frames.held:  # a client that sends ahead must not fill memory or starve the rest
-            self._pause_reading()
-            await asyncio.sleep(0)
+        if self._frames.held or self._paused:
+            self._pause_reading()  # a client that sends ahead must not fill memory
+            self._server.loop.call_soon(self._serve_next)  # nor starve the rest

@@ -1,5 +1,6 @@
 """From settings to a running daemon. What can refuse to start is decided before it serves."""
 
+import gc
 import resource
 import time
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _LOCK_WAIT_S = 2.0
 def run(launch: Launch, *, in_memory: bool, retarget: bool) -> None:
     """Replay, then serve until told to stop."""
     _allow_enough_files()
+    gc.set_threshold(50_000, 20, 20)  # replays and runs make objects by the million, and no cycles
     files.make_directory(launch.directory)
     with files.lock(launch.directory, sign=True) if in_memory else nullcontext():
         journal = _open_journal(launch, in_memory)

@@ -9,6 +9,7 @@ from milvus_queue.milvus.fields.base import Broken, FieldType, wrong_type
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.raw_vectors import DTYPES, PAIR, to_numbers, view
 
+_NUMPY_BYTES = 16 << 10  # under this, the call into NumPy costs more than the work
 _NOT_FINITE = "must hold only finite numbers (no NaN or infinity) that fit its type"
 
 
@@ -42,6 +43,10 @@ class Dense(Vector):
         )
 
     def _finite(self, raw: bytes) -> bool:
+        if self.element == "float32" and len(raw) < _NUMPY_BYTES:
+            tops = raw[3::4]  # only these two top bytes can begin an exponent of all ones
+            if 0x7F not in tops and 0xFF not in tops:
+                return True
         return bool(np.isfinite(view(self.element, raw)).all())
 
     def check(self, value: Any) -> Any:

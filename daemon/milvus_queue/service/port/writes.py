@@ -5,7 +5,7 @@ from milvus_queue.core.ops import Op, Request, lane_of
 from milvus_queue.milvus import mutations, proto
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.fields.base import Unsupported
-from milvus_queue.service.intake import Items
+from milvus_queue.service.checking import Items
 from milvus_queue.service.port import unjournaled
 from milvus_queue.service.port.call import PortCall
 from milvus_queue.service.queue import Queue
@@ -22,7 +22,7 @@ async def write(queue: Queue, call: PortCall) -> bytes:
             raise queue.advice.degraded(call.method, None, why)
         op, items = mutations.decode(call.method, message, collection, server)
         reply = op, items, collection.schema.key
-        return Items(op, items)
+        return op, items, None
 
     # The op is not known until the message is decoded against the schema.
     namespace = proto.namespace_of(message)
