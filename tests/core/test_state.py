@@ -104,6 +104,7 @@ def test_a_checkpoint_holds_the_whole_state():
         write()[:3],
         write(lane=7),
         records.pause(7, True),
+        records.begin("a", 1e30, False),
         write(rows=-1),
         write(rows="1"),
     ],

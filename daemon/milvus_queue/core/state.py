@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
+from operator import index
 from typing import Any, NamedTuple
 
 import msgpack
@@ -115,7 +116,7 @@ class State:
 
     def _begin(self, seq: int, head: Head) -> None:
         _, name, last, once = head
-        self._lane(name).flight = Flight(int(last), bool(once))
+        self._lane(name).flight = Flight(index(last), bool(once))
 
     def _end(self, seq: int, head: Head) -> None:
         _, name, last, coalesced, refusals, failed, late = head
