@@ -53,10 +53,12 @@ def _floor(rows_a_call, calls):
 def _reads():
     with _client(True) as (client, milvus):
         client.upsert(COLLECTION, rows.make(100, lists=True))
-        ids = [[f"0-{n % 100}"] for n in range(500)]
-        forwarded, direct = (
-            _median_ms(partial(c.get, COLLECTION), ids) for c in (client, milvus.admin)
-        )
+        ids = [[f"0-{n}"] for n in range(100)]
+        turns = [
+            [_median_ms(partial(c.get, COLLECTION), ids) for c in (client, milvus.admin)]
+            for _ in range(7)
+        ]
+        forwarded, direct = map(median, zip(*turns, strict=True))
         milvus.kill()
 
         def degraded(keys):

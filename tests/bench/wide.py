@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+import sys
 import time
 from functools import partial
 
@@ -14,6 +15,13 @@ from tests.support.daemon import PROGRAM
 
 SIZES = (2000, 20_000)
 A_CALL = 100
+ITERATOR = """
+import sys, pymilvus
+client = pymilvus.MilvusClient(sys.argv[1])
+pages = client.query_iterator(sys.argv[2], batch_size=16_384, output_fields=["id"])
+for page in iter(pages.next, []):
+    print("\\n".join(row["id"] for row in page))
+"""
 
 
 def _seconds(action):
@@ -121,11 +129,9 @@ def _ids(ours):
         milvus.admin.flush("small")
         if ours:
             return {"ids/s": count / _cli(daemon, "ids", "small")}
-        started = time.perf_counter()
-        pages = milvus.admin.query_iterator("small", batch_size=16_384, output_fields=["id"])
-        if sum(map(len, iter(pages.next, []))) != count:
-            raise AssertionError("the iterator missed some ids")
-        return {"ids/s": count / (time.perf_counter() - started)}
+        command = [sys.executable, "-c", ITERATOR, milvus.uri, "small"]
+        run = partial(subprocess.run, command, stdout=subprocess.DEVNULL, check=True)
+        return {"ids/s": count / _seconds(run)}
 
 
 def works():
@@ -146,4 +152,9 @@ def works():
     sized = {f"{size:,} rows": partial(_commands, size) for size in SIZES}
     yield Work("commands", "Commands, as whole processes", sized)
     contenders = {OURS: partial(_ids, True), "pymilvus's iterator": partial(_ids, False)}
-    yield Work("ids", "Every id of 100,000, from Lite", contenders, [Target("ids/s", 1)])
+    yield Work(
+        "ids",
+        "Printing 100,000 ids from Lite, as whole processes",
+        contenders,
+        [Target("ids/s", 1)],
+    )

@@ -21,7 +21,6 @@ log = structlog.get_logger()
 
 BATCH_BYTES = 3 << 20
 _SMALLEST_BATCH_BYTES = 16 << 10
-LINGER_S = 0.02  # between the passes of a lane that keeps up, so that a trickle is sent in batches
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.1, 2.5
 STUCK_S = 3.0  # a lane that has failed for this long is not worth waiting for
 _MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
@@ -71,7 +70,7 @@ class Courier:
             return inf
         return self.quiet_until()
 
-    async def make_pass(self, turn: str) -> None:
+    async def make_pass(self, turn: str, linger_s: float) -> None:
         """The caller holds the lane's turn to send, and that of the collection called `turn`."""
         parts = self.parts
         self.hurried = False
@@ -95,7 +94,7 @@ class Courier:
             if self.fault:
                 log.info("lane delivers again", collection=self.lane)
             self.failures, self.fault = 0, None
-            self.due_at = parts.now() + (0 if more or self.hurried else LINGER_S)
+            self.due_at = parts.now() + (0 if more or self.hurried else linger_s)
         self.passes += 1
 
     def _back_off(self, fault: Fault) -> None:

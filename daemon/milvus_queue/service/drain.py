@@ -4,15 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from milvus_queue.milvus.consistency import Delivered
 from milvus_queue.milvus.faults import Fault
-from milvus_queue.service.courier import LINGER_S, STUCK_S, Courier
+from milvus_queue.service.courier import STUCK_S, Courier
 from milvus_queue.service.keeper import LOOKUP_TIMEOUT_S
 from milvus_queue.service.parts import Parts
 from milvus_queue.service.signals import IDLE_WAKE_S
 
+# A lane that keeps up rests between passes, so that a trickle is sent in batches. The rest grows
+# with the number of lanes, so that together they cost no more than one does.
+LINGER_S, _LONGEST_LINGER_S = 0.02, 2.0
 _PASS_SLACK_S = 60.0
 
 
@@ -80,15 +84,18 @@ class Drain:
                 and parts.catalog.real(lane) not in parts.sending.users
             ):
                 del self.couriers[lane]
-        due = [(self._due_at(self.courier(lane)), lane) for lane in parts.state.lanes]
-        for due_at, lane in sorted(due):
-            if due_at > now:
-                return due_at - now
+        wake_at = now + IDLE_WAKE_S
+        for courier in sorted(map(self.courier, parts.state.lanes), key=attrgetter("due_at")):
             if len(self.active) >= parts.live.now.drain.concurrency:
                 break
-            self.active.add(lane)
-            passes.create_task(self._pass(self.couriers[lane]))
-        return IDLE_WAKE_S
+            if courier.due_at > now:  # and so is every one after it
+                return min(wake_at, courier.due_at) - now
+            if (due_at := self._due_at(courier)) > now:
+                wake_at = min(wake_at, due_at)
+            else:
+                self.active.add(courier.lane)
+                passes.create_task(self._pass(courier))
+        return wake_at - now
 
     def _due_at(self, courier: Courier) -> float:
         parts = self._parts
@@ -106,7 +113,9 @@ class Drain:
             async with parts.turn(courier.lane) as turn:
                 parts.heartbeat.expect(courier.part, 5 * parts.timeout_s + _PASS_SLACK_S)
                 if not self.stopping:
-                    await courier.make_pass(turn)
+                    await courier.make_pass(
+                        turn, min(LINGER_S * len(self.couriers), _LONGEST_LINGER_S)
+                    )
         finally:
             parts.heartbeat.rest(courier.part)
             self.active.discard(courier.lane)

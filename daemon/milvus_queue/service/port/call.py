@@ -48,7 +48,7 @@ class PortCall:
             lanes = [self.lane(request.oldName), self.lane(request.newName, request.newDBName)]
         else:
             names = [*getattr(request, "collection_names", ()), getattr(request, "alias", "")]
-            lanes = [self.lane(), *map(self.lane, names)]
+            lanes = [self.lane(), *map(self.lane, filter(None, names))]
         return [lane for lane in lanes if lane]
 
     def remaining_s(self) -> float | None:
