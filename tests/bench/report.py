@@ -83,7 +83,7 @@ def chart(works, path):
     figure, axes = pyplot.subplots(figsize=(9, 0.55 * len(bars) + 1), layout="constrained")
     axes.bar_label(axes.barh(labels, ratios, 0.6, color="#7fb2dd"), fmt=" %.1fx", padding=4)
     axes.plot(goals, labels, "k|", markersize=22, label="target")
-    axes.set(xlabel="times better than the best peer", xlim=(0, max(ratios) * 1.15))
+    axes.set(xlabel="times better than the peer named", xlim=(0, max(ratios) * 1.15))
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper right", frameon=False)
