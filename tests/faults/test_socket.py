@@ -65,8 +65,9 @@ def frame(head, payload=b""):
     return prefix(len(head), len(payload)) + head + payload
 
 
-def write(payload, op=Op.UPSERT):
-    return frame(["write", ["default", "memories", op, "", None, None, None, ["vector"]]], payload)
+def write(payload, op=Op.UPSERT, session=None):
+    request = ["default", "memories", op, "", None, None, None, ["vector"], session]
+    return frame(["write", request], payload)
 
 
 def reply(link):
@@ -96,6 +97,7 @@ MALFORMED = {
     "an unknown call": (lambda: frame([["x"], {}]), "no call"),
     "bad arguments": (lambda: frame(["wait", {"seq": "x"}]), "bad arguments"),
     "an unknown op": (lambda: write(b"\x90", op=77), "malformed frame"),
+    "a huge session id": (lambda: write(b"\x90", session=bytes(65)), "session id"),
     "a payload that nothing bounds": (lambda: frame(["status", {}], b"x"), "no payload"),
     "rows that are cut short": (lambda: write(b"\x92\x80"), "cannot be decoded"),
     "rows that are not a list": (lambda: write(b"\x01"), "must be a list"),

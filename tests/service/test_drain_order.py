@@ -259,3 +259,26 @@ async def test_a_pause_under_an_unknown_alias_holds_the_collection_until_either_
     assert not world.milvus.writes
     await world.queue.pause("a", False)
     await world.drained()
+
+
+@simulated
+async def test_lanes_that_are_waited_on_do_not_starve_one_that_is_not(world):
+    async def write_and_wait(name):
+        while True:
+            seq = (await world.upsert(name, row(1))).seq
+            await world.ask(lambda queue, seq=seq: queue.wait(name, seq, 60))
+
+    on_writes(world, Trouble(delay_s=0.05))
+    names = [f"busy{number}" for number in range(3 * world.settings.drain.concurrency)]
+    for name in names:
+        world.create(name)
+    await world.upsert("a", row(1), row(2))
+    await world.delete("a", 2)
+    for x in range(10, 15):  # each barrier takes a pass of its own
+        last = await world.write("a", Op.FILTER_DELETE, [f"x == {x}"])
+    busy = [asyncio.create_task(write_and_wait(name)) for name in names]
+
+    await world.until(lambda: world.state.fate("a", last.seq)[0] == "delivered", within_s=5)
+
+    for task in busy:
+        task.cancel()

@@ -21,6 +21,7 @@ from roll_journal import Record
 Timeout = Annotated[float, msgspec.Meta(ge=0)]
 
 TAIL_BYTES = 4 << 20
+_SESSION_BYTES = 64  # ids are kept in memory and in every checkpoint
 
 
 class Api:
@@ -173,9 +174,12 @@ class Api:
 
 def _request(frame: wire.Frame) -> Request:
     try:
-        return msgspec.convert(frame.arguments, Request)
+        request = msgspec.convert(frame.arguments, Request)
     except (msgspec.ValidationError, RecursionError) as error:
         raise InvalidWrite.at(f"malformed frame: {error}") from None
+    if len(request.session or b"") > _SESSION_BYTES:
+        raise InvalidWrite.at(f"malformed frame: a session id has at most {_SESSION_BYTES} bytes")
+    return request
 
 
 def _fields(receipt: Receipt) -> tuple[object, ...]:

@@ -32,7 +32,7 @@ class Courier:
     lane: str
     delivered: dict[str, Delivered]  # shared by all lanes, for reads
     late_since: float  # when a call of this lane last went unanswered
-    due_at: float = 0.0
+    due_at: float = inf  # lanes send in this order, so hurrying moves it only as far as now
     hurried: bool = False  # someone is waiting on this lane
     passes: int = 0
     failures: int = 0  # passes in a row
@@ -42,6 +42,12 @@ class Courier:
     _apart_until: int = 0  # up to this write, those that are sent once do not share a request
     _recheck: bool = False  # a write could not be folded or encoded, so trust none
     _suspects: Suspects = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.make_due()
+
+    def make_due(self) -> None:
+        self.due_at = min(self.due_at, self.parts.now())
 
     @property
     def part(self) -> str:

@@ -73,6 +73,7 @@ class Daemon:
                 async with parts.committer.idle:
                     for task in running:
                         task.cancel()
+                    await asyncio.wait(running)  # no commit may start once the journal is closing
         finally:
             await self._channel.close()
         if not parts.committer.unsure:

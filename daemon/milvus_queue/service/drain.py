@@ -72,7 +72,8 @@ class Drain:
     def retry_now(self) -> None:
         """Something has changed, so a lane that was stuck is worth trying and waiting for."""
         for courier in self.couriers.values():
-            courier.due_at, courier.stuck_at = 0, self._parts.now() + STUCK_S
+            courier.make_due()
+            courier.stuck_at = self._parts.now() + STUCK_S
         self._parts.changed.fire()
 
     def _start_passes(self, passes: asyncio.TaskGroup) -> float:
@@ -128,7 +129,7 @@ class Drain:
             if not courier.hurried:  # else each new waiter would wake all the earlier ones
                 courier.hurried = True
                 if not courier.failures:
-                    courier.due_at = 0
+                    courier.make_due()
                 self._parts.changed.fire()
 
     def behind(self, lanes: Iterable[str], seq: int) -> list[str]:

@@ -154,9 +154,13 @@ class Connection(asyncio.Protocol):
         self._server.connections.discard(self)
         self._server.arriving -= self._frames.held
         self._frames = wire.FrameReader(0)
-        # A write is seen through, so that its session is not free before its outcome is known.
-        if self._task and self.busy != "write":
-            self._task.cancel()
+        # A write is seen through: its session, and any gate, stay taken until it has an outcome.
+        if self.busy != "write":
+            if self._task:
+                self._task.cancel()
+            self._open_gate()
+
+    def _open_gate(self) -> None:
         if self.caller.held:
             self.caller.held = ""
             self._server.spawn(self.caller.until_hang_up.aclose())
@@ -211,8 +215,10 @@ class Connection(asyncio.Protocol):
             else wire.encode_reply(outcome)
         )
         self.busy, self._task, self.active_at = None, None, self._server.loop.time()
-        if not self._transport.is_closing():
-            self._transport.write(reply)
+        if self._transport.is_closing():
+            self._open_gate()
+            return
+        self._transport.write(reply)
         if self._frames.held or self._paused:
             self._pause_reading()  # a client that sends ahead must not fill memory
             self._server.loop.call_soon(self._serve_next)  # nor starve the rest
