@@ -142,7 +142,11 @@ def test_control_a_power_cut_is_fatal_when_the_journal_does_not_sync(
 def test_control_a_power_cut_is_fatal_when_the_embedded_milvus_is_not_synced(disk, daemons, strace):
     trial = Trial(daemons, "embedded", disk)
     daemon = trial.daemon
+    # A new segment needs fsync too, so the journal must go on in one that is already there.
     daemon.stop()
+    daemon.configure({"journal": {"roll_cycle": "daily"}})
+    daemon.start().cli("resume")
+    daemon.kill()
     daemon.prefix = strace("fsync", "retval=0")  # the journal's commits use fdatasync
     client = daemon.start().client()
     assert client.wait(client.upsert("memories", memory("a")), timeout=90).state == "delivered"

@@ -13,7 +13,7 @@ from milvus_queue.core import records
 from milvus_queue.core.errors import QueueError
 from milvus_queue.milvus.channel import Channel
 from milvus_queue.milvus.embedded import Embedded
-from milvus_queue.service import systemd
+from milvus_queue.service import memory, systemd
 from milvus_queue.service.api import Api
 from milvus_queue.service.housekeeping import Housekeeping
 from milvus_queue.service.launch import Launch
@@ -131,7 +131,7 @@ class Daemon:
             self._sockets.close_stalled()
             if parts.now() - collected_at >= _COLLECT_S:
                 collected_at = parts.now()
-                gc.collect()  # under a light load, the raised threshold takes hours to reach
+                memory.give_back()
             if tally is None or tally.done():
                 tally = asyncio.create_task(self._tally())
             await asyncio.sleep(period_s)
