@@ -96,7 +96,7 @@ def test_the_async_sdk_works(milvus, name, full_only):
             await client.upsert(name, {"id": 1, "vector": [1.0, 0.0]})
             return await client.get(name, [1])
 
-    assert asyncio.run(scenario()) == [{"id": 1, "vector": [1.0, 0.0]}]
+    assert [*map(dict, asyncio.run(scenario()))] == [{"id": 1, "vector": [1.0, 0.0]}]
 
 
 def test_lite_restarts_with_its_rows_and_nothing_loaded(own_lite, name):
