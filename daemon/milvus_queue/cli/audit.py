@@ -12,7 +12,7 @@ from milvus_queue.cli.history import History, decoded, is_about, with_archive
 from milvus_queue.cli.ids import line_of, walk_of
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.core import records
-from milvus_queue.core.ops import Key, Op, Write
+from milvus_queue.core.ops import DEFAULT_PARTITION, Key, Op, Write
 from milvus_queue.service.units import counted
 
 _CATCH_UP_S = 60.0
@@ -47,7 +47,7 @@ class _Expected:
             self.deleted.update(write.items)
         elif write.op != Op.UPDATE:
             keys = self.keys(write)
-            self.present.update(dict.fromkeys(keys, write.partition or "_default"))
+            self.present.update(dict.fromkeys(keys, write.partition or DEFAULT_PARTITION))
             self.deleted.difference_update(keys)
             self.unknown.difference_update(keys)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import check_row_count
 from milvus_queue.core.packer import packer
 
 _UNPACKABLE = (TypeError, ValueError, OverflowError)
@@ -44,8 +44,7 @@ def as_list(data: Any) -> list[Any]:
 
 
 def pack_items(items: list[Any], float_vectors: Sequence[str] = ()) -> bytes:
-    if len(items) > limits.CALL_ROWS:
-        raise InvalidWrite.at(f"a call holds at most {limits.CALL_ROWS:,} rows; split it")
+    check_row_count(len(items))
     for name in float_vectors:
         items = [
             {**row, name: _float32(row[name])} if isinstance(row, dict) and name in row else row

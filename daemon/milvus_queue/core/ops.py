@@ -17,6 +17,7 @@ Row: TypeAlias = dict[str, Any]
 Key: TypeAlias = int | str
 
 DEFAULT_DATABASE = "default"
+DEFAULT_PARTITION = "_default"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_$-]{0,254}")
 
 
@@ -85,6 +86,11 @@ class Write(NamedTuple):
     vectors: dict[str, str]  # the element type of each field that is stored as raw bytes
     items: list[Any]
 
+    @property
+    def destination(self) -> tuple[int, str, str | None]:
+        """What two writes must have in common to be sent alike."""
+        return self.op, self.partition, self.namespace
+
     def pack(self, packed_items: bytes | None = None) -> bytes:
         """Items that are already packed are appended as they are, in place of a one-byte nil."""
         return pack((*self[:-1], None))[:-1] + (packed_items or pack(self.items))
@@ -104,6 +110,11 @@ class Write(NamedTuple):
         ):
             raise ValueError("one of its options has the wrong type")
         return write
+
+
+def check_row_count(rows: int) -> None:
+    if rows > limits.CALL_ROWS:
+        raise InvalidWrite.at(f"a call holds at most {limits.CALL_ROWS:,} rows; split it")
 
 
 def unpack_items(payload: bytes) -> list[Any]:

@@ -9,14 +9,20 @@ from xxhash import xxh3_64_digest
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.fold import Scope
-from milvus_queue.core.ops import DEFAULT_DATABASE, DELETE_OPS, Write, lane_of, split_lane
+from milvus_queue.core.ops import (
+    DEFAULT_DATABASE,
+    DEFAULT_PARTITION,
+    DELETE_OPS,
+    Write,
+    lane_of,
+    split_lane,
+)
 from milvus_queue.milvus import faults, proto
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link, Server
 from milvus_queue.milvus.proto import Message, common, milvus
 from milvus_queue.milvus.schema import Schema
 
-DEFAULT_PARTITION = "_default"
 _LOADED = (common.LoadStateLoading, common.LoadStateLoaded)
 _NO_INDEX = 700
 

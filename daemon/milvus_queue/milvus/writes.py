@@ -1,8 +1,8 @@
 """The calls that deliver writes."""
 
 from milvus_queue.core.fold import Scope
-from milvus_queue.core.ops import Key, Op, Row
-from milvus_queue.milvus.catalog import DEFAULT_PARTITION, Collection
+from milvus_queue.core.ops import DEFAULT_PARTITION, Key, Op, Row
+from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns, write_columns
 from milvus_queue.milvus.filters import keys_filter
 from milvus_queue.milvus.link import Server

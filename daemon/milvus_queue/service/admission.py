@@ -7,6 +7,7 @@ import structlog
 
 from milvus_queue.core.admission import Bounds, Grant, Limiter
 from milvus_queue.core.errors import Overloaded
+from milvus_queue.service import logs
 from milvus_queue.service.settings import Settings
 
 log = structlog.get_logger()
@@ -46,7 +47,7 @@ class _Admitted:
         try:
             self._grant = grant = limiter.ask(self._size, admission.now())
         except Overloaded as error:
-            if limiter.shed == 1 or not limiter.shed % 1000:
+            if logs.is_due(limiter.shed):
                 log.warning("call shed", total=limiter.shed, reason=str(error))
             raise
         admission.held.set(grant)

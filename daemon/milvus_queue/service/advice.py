@@ -55,7 +55,7 @@ class Advice:
     def hold(self, lane: str) -> Problem | None:
         """What holds up one lane, apart from an outage."""
         parts, drain = self._parts, self._drain
-        if drain.is_paused(lane):
+        if parts.is_paused(lane):
             return Problem(f"Delivery to {lane} is paused.", "Run `milvus-queue resume`.")
         courier = drain.couriers.get(lane)
         if courier is None or parts.link.away:

@@ -105,9 +105,6 @@ class Drain:
         )
         return float("inf") if busy or self.stopping else max(courier.due_at, courier.allowed_at())
 
-    def is_paused(self, lane: str) -> bool:
-        return self._parts.is_paused(lane)
-
     async def _pass(self, courier: Courier) -> None:
         parts = self._parts
         try:
@@ -140,7 +137,7 @@ class Drain:
     def is_stuck(self, lane: str) -> bool:
         courier, parts = self.courier(lane), self._parts
         failing = courier.fault is not None and parts.now() > courier.stuck_at
-        return parts.link.away or self.is_paused(lane) or failing
+        return parts.link.away or parts.is_paused(lane) or failing
 
     async def catch_up(self, lanes: list[str], timeout_s: float) -> bool:
         """Wait for the writes acknowledged so far, for only as long as that looks possible."""
@@ -167,7 +164,7 @@ class Drain:
 
         while True:
             async with parts.sending.take(parts.catalog.real(lane)):
-                if quiet() or parts.link.away or self.is_paused(lane) or parts.now() >= deadline:
+                if quiet() or parts.link.away or parts.is_paused(lane) or parts.now() >= deadline:
                     yield quiet()
                     return
             await parts.changed.until(lambda: quiet() or parts.link.away, min(timeout_s, 1))
@@ -192,7 +189,7 @@ class Drain:
             tried = (
                 courier.passes > passes[lane] and courier.failures and not parts.catalog.reloading
             )
-            return self.is_paused(lane) or courier.gives_way() or bool(tried and link.up)
+            return parts.is_paused(lane) or courier.gives_way() or bool(tried and link.up)
 
         def result() -> str | None:
             if not (behind := self.behind(lanes, seq)):

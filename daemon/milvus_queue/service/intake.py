@@ -6,11 +6,12 @@ from functools import partial
 
 import structlog
 
-from milvus_queue.core import limits, ops, records
+from milvus_queue.core import ops, records
 from milvus_queue.core.answers import Receipt
-from milvus_queue.core.errors import InvalidWrite, OutcomeUnknown, Overloaded, QueueError, QueueFull
+from milvus_queue.core.errors import OutcomeUnknown, Overloaded, QueueError, QueueFull
 from milvus_queue.core.ops import Op, Request
 from milvus_queue.core.wire import Repack
+from milvus_queue.service import logs
 from milvus_queue.service.advice import Advice
 from milvus_queue.service.checking import Checked, Checker, Decode, decode_packed
 from milvus_queue.service.committer import promise
@@ -111,7 +112,7 @@ class Intake:
         kind = type(error).__name__
         self.refusals[kind] += 1
         self.untallied += 1
-        if (total := self.refusals[kind]) == 1 or not total % 1000:
+        if logs.is_due(total := self.refusals[kind]):
             details = {"collection": collection[:255], "reason": str(error)[:300]}
             log.warning("write refused", error=kind, total=total, **details)
 
@@ -154,8 +155,7 @@ class Intake:
 
     def _require_room(self, rows: int, size: int) -> None:
         state, most = self._parts.state, self._parts.live.now.queue.max_pending
-        if rows > limits.CALL_ROWS:
-            raise InvalidWrite.at(f"a call holds at most {limits.CALL_ROWS:,} rows; split it")
+        ops.check_row_count(rows)
         if state.pending + state.dead + self._uncommitted_rows + rows > most:
             cause = (
                 f"the queue is full: {state.pending} rows are pending and {state.dead} dead, and "

@@ -7,9 +7,9 @@ from operator import itemgetter
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.fold import Action, Fold, Origin, Scope
-from milvus_queue.core.ops import Op, Write
+from milvus_queue.core.ops import DEFAULT_PARTITION, Op, Write
 from milvus_queue.core.records import Refusal
-from milvus_queue.milvus.catalog import DEFAULT_PARTITION, Collection
+from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_once
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.service.export import decode
@@ -129,7 +129,7 @@ class RunReader:
             run.once.append(write)
             run.once_bytes += size
             return True
-        where = write[:3]  # its op, partition and namespace
+        where = write.destination
         scope = self._scopes.get(where) or self._scopes.setdefault(
             where, self.collection.scope(write)
         )
@@ -140,11 +140,7 @@ class RunReader:
 
     def _share_a_request(self, first: Write, write: Write) -> bool:
         key = self.collection.schema.key
-        same = (first.op, first.partition, first.namespace) == (
-            write.op,
-            write.partition,
-            write.namespace,
-        )
+        same = first.destination == write.destination
         return same and write.op == Op.INSERT and key not in first.items[0] | write.items[0]
 
     def _fold(

@@ -50,7 +50,7 @@ def _lane(queue: Queue, name: str) -> dict[str, Any]:
         "pending": lane.pending if lane else 0,
         "dead": state.dead_by_lane[name],
         "oldest_pending_s": _age_s(queue, state.first_pending(name)),
-        "paused": queue.drain.is_paused(name),
+        "paused": queue.parts.is_paused(name),
         "held_by": hold and hold.what,
     }
 
@@ -82,7 +82,7 @@ def _problems(queue: Queue, housekeeping: Housekeeping) -> Iterator[Problem | No
     if state.all_paused:
         yield Problem("Delivery is paused.", "Run `milvus-queue resume`.")
     for name in sorted({*state.lanes, *state.pause_exceptions}):
-        if not (state.all_paused and queue.drain.is_paused(name)):
+        if not (state.all_paused and queue.parts.is_paused(name)):
             yield advice.hold(name)
     if state.dead:
         yield Problem(

@@ -13,7 +13,7 @@ from milvus_queue.service.queue import Queue
 async def write(queue: Queue, call: PortCall, lane: str, what: str) -> bytes:
     """It goes after the writes that were journaled, as its lane's one write in flight."""
     parts = queue.parts
-    if parts.link.away or queue.drain.is_paused(lane):
+    if parts.link.away or queue.parts.is_paused(lane):
         why = f"This is {what}: it needs Milvus's answer, so it was not queued."
         raise queue.advice.degraded(call.method, lane, why)
     # It waits on Milvus as a read does, and must not use up the grants of journaled writes.
