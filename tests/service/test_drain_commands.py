@@ -2,6 +2,7 @@
 
 import asyncio
 
+from milvus_queue.core.errors import QueueError
 from tests.simulation.milvus import Trouble, refusal
 from tests.simulation.setups import (
     BAD,
@@ -76,3 +77,17 @@ async def test_idle_time_and_outages_never_fail_liveness_but_a_hung_pass_does(wo
     world.milvus.state = "up"
     await world.until(overdue, within_s=120, every_s=1)
     assert overdue() == ["drain of a"]
+
+
+@simulated
+async def test_the_count_of_refusals_neither_dips_nor_doubles_while_it_is_recorded(world):
+    async def tally_twice(queue):
+        queue.intake.refused(QueueError("refused"))
+        tallies, totals = asyncio.gather(queue.intake.tally(), queue.intake.tally()), set()
+        while not tallies.done():
+            await asyncio.sleep(0)
+            totals.add(queue.parts.state.counters.rejected + queue.intake.untallied)
+        return totals
+
+    assert await world.ask(tally_twice) == {1}
+    assert world.state.counters.rejected == 1

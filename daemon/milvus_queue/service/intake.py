@@ -1,5 +1,6 @@
 """The one way in: admit, check, journal, acknowledge."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -31,6 +32,7 @@ class Intake:
         self._open_sessions: set[bytes | None] = set()
         self.refusals: Counter[str] = Counter()
         self.untallied = 0  # refusals that no record counts yet
+        self._tallying = asyncio.Lock()
 
     def offer_packed(self, request: Request, payload: bytes, acknowledge: Acknowledge) -> bool:
         """Take a write from the socket if nothing stands in its way, which is the usual case.
@@ -118,9 +120,15 @@ class Intake:
 
     async def tally(self) -> None:
         """Record the count of refusals, so that it outlives this process."""
-        if calls := self.untallied:
-            self.untallied = 0  # first, so that two tallies at once cannot count them twice
-            await self._parts.committer.record(records.rejected(calls))
+        committer = self._parts.committer
+        async with self._tallying:  # two at once would count them twice
+            if calls := self.untallied:
+
+                def counted(_: object) -> None:
+                    self.untallied -= calls  # as the state gains them, so the total never dips
+
+                committer.add([(records.rejected(calls), b"")], counted)
+                await committer.settle()
 
     def _shut(self, name: str, held: str = "") -> bool:
         shut = self._parts.gates.users
