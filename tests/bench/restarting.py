@@ -8,7 +8,7 @@ from functools import cache, partial
 from milvus_queue.client.packing import pack_items
 from milvus_queue.core import records
 from milvus_queue.core.ops import Op, Write
-from milvus_queue.service.ledger import Ledger
+from milvus_queue.store.ledger import Ledger
 from roll_journal import Journal
 from tests.bench import rows
 from tests.bench.report import OURS, Target, Work

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from milvus_queue.core import records
 from milvus_queue.core.ops import Op, Write
-from milvus_queue.service.ledger import Ledger
+from milvus_queue.store.ledger import Ledger
 from roll_journal import Journal
 from tests.support.samples import memory
 

@@ -12,10 +12,10 @@ import pytest
 import roll_journal.journal
 import roll_journal.segment
 from milvus_queue.core import records
-from milvus_queue.service import repair
-from milvus_queue.service.committer import INLINE_BYTES, Committer
-from milvus_queue.service.ledger import Ledger
-from milvus_queue.service.signals import Heartbeat
+from milvus_queue.signals import Heartbeat
+from milvus_queue.store import repair
+from milvus_queue.store.committer import INLINE_BYTES, Committer
+from milvus_queue.store.ledger import Ledger
 from roll_journal import CommitFailed, Journal
 from roll_journal.salvage import verify
 from tests.faults.journals import upsert

@@ -7,8 +7,8 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from milvus_queue.core import ops, wire
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.milvus import filters
-from milvus_queue.service import export
+from milvus_queue.milvus.filters import check, literals
+from milvus_queue.store import export
 from roll_journal import Damaged, Record, UnknownFormat, commit
 
 
@@ -64,12 +64,12 @@ def stored_commit(data):
 def expression(data):
     text = data.decode(errors="replace")
     with suppress(InvalidWrite):
-        filters.fill_templates(text, {"a": 1, "b": ["x"]})
+        literals.fill_templates(text, {"a": 1, "b": ["x"]})
     with suppress(InvalidWrite):
-        filters.check_filter(text, {"id", "x"})
-    if (keys := filters.parse_keys(text, "id")) is not None:
-        filters.check_filter(text, {"id"})
-        assert filters.parse_keys(filters.keys_filter("id", keys), "id") == keys
+        check.check_filter(text, {"id", "x"})
+    if (keys := literals.parse_keys(text, "id")) is not None:
+        check.check_filter(text, {"id"})
+        assert literals.parse_keys(literals.keys_filter("id", keys), "id") == keys
 
 
 ALL = (frames, items, write_body, stored_commit, expression)

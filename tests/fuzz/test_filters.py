@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from milvus_lite.search.filter import FilterError, parse_expr
 
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.milvus.filters import check_filter, fill_templates, keys_filter, parse_keys
+from milvus_queue.milvus.filters.check import check_filter
+from milvus_queue.milvus.filters.literals import fill_templates, keys_filter, parse_keys
 from tests.fuzz import targets
 
 FIELDS = {"id", "x", "text", "meta", "tags", "seen", "place", "chunks", "iso", "interval", "Not"}

@@ -6,8 +6,8 @@ from itertools import count
 
 from milvus_queue.core.errors import InvalidWrite, MilvusAway, OutcomeUnknown, QueueError, QueueFull
 from milvus_queue.core.ops import Op
-from milvus_queue.service.ledger import Ledger
-from milvus_queue.service.signals import Signal
+from milvus_queue.signals import Signal
+from milvus_queue.store.ledger import Ledger
 from tests.simulation import oracle
 from tests.simulation.disk import DiskJournal
 from tests.simulation.milvus import LOST_CALL, LOST_REPLY, Trouble, refusal

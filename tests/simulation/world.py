@@ -17,13 +17,13 @@ import msgpack
 from pymilvus import CollectionSchema, DataType, FieldSchema
 from structlog.testing import capture_logs
 
+from milvus_queue.core import settings
 from milvus_queue.core.ops import Op, Request
 from milvus_queue.core.wire import Repack
 from milvus_queue.milvus.reads import Read
-from milvus_queue.service import settings
-from milvus_queue.service.ledger import Ledger
-from milvus_queue.service.parts import Parts
-from milvus_queue.service.queue import Queue
+from milvus_queue.queue.parts import Parts
+from milvus_queue.queue.queue import Queue
+from milvus_queue.store.ledger import Ledger
 from tests.simulation.clock import simulate
 from tests.simulation.disk import Disk, DiskJournal
 from tests.simulation.milvus import Connection, Milvus

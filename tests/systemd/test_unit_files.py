@@ -15,7 +15,8 @@ from click.testing import CliRunner
 from milvus_queue import Client
 from milvus_queue.cli import main
 from milvus_queue.client import places
-from milvus_queue.service.settings import Settings, Sources
+from milvus_queue.core.settings import Settings
+from milvus_queue.process.settings import Sources
 from tests.support.samples import memory
 
 needs_analyzer = pytest.mark.skipif(

@@ -13,7 +13,7 @@ from milvus_queue.cli.ids import line_of, walk_of
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.core import records
 from milvus_queue.core.ops import DEFAULT_PARTITION, Key, Op, Write
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
 
 _CATCH_UP_S = 60.0
 _SHOWN = 20

@@ -8,7 +8,7 @@ import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.options import Command, Place, print_json, printable, with_place
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
 
 
 @click.group()

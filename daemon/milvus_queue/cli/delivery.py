@@ -7,7 +7,7 @@ import click
 from milvus_queue.cli import options
 from milvus_queue.cli.options import COLLECTION, DURATION, Place, print_json, with_place
 from milvus_queue.core.errors import InvalidRequest, MilvusAway
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
 
 
 @click.command()

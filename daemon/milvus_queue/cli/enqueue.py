@@ -15,8 +15,8 @@ from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.cli.rows_file import Entry, RowsFile, Unreadable
 from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.ops import Op
-from milvus_queue.service.export import restore_bytes
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
+from milvus_queue.store.export import restore_bytes
 
 _OPS = {op.word: op for op in Op}
 

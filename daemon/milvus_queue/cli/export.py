@@ -12,8 +12,8 @@ from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.history import History, decoded, is_about, with_span
 from milvus_queue.cli.options import COLLECTION, Place, json_line, with_place
 from milvus_queue.core import records
-from milvus_queue.service.export import lines_of
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
+from milvus_queue.store.export import lines_of
 from roll_journal import Gap
 
 

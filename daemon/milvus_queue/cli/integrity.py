@@ -13,8 +13,8 @@ from milvus_queue.cli import options
 from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import Place, print_json, print_table, with_place
 from milvus_queue.core.records import DISCARD
-from milvus_queue.service import repair as repairing
-from milvus_queue.service.ledger import Ledger
+from milvus_queue.store import repair as repairing
+from milvus_queue.store.ledger import Ledger
 from roll_journal import Journal, Segment, Shelf, salvage
 
 _DAMAGED_PAYLOAD = (

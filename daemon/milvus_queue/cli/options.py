@@ -16,9 +16,9 @@ from milvus_queue.cli.failures import Failure
 from milvus_queue.client import places
 from milvus_queue.client.blocking import Client
 from milvus_queue.client.protocol import Call
+from milvus_queue.core import units
 from milvus_queue.core.errors import DaemonUnavailable, InvalidWrite
 from milvus_queue.core.ops import lane_of, split_lane
-from milvus_queue.service import units
 
 Command = Callable[..., Any]
 
@@ -108,7 +108,7 @@ def with_place(command: Command) -> Command:
     def wrapper(directory: Path | None, config: Path | None, **options: Any) -> Any:
         config = config and config.absolute()
         if directory is None and (config or "MILVUS_QUEUE_JOURNAL_DIR" in os.environ):
-            from milvus_queue.service.settings import Sources
+            from milvus_queue.process.settings import Sources
 
             directory = (
                 Sources(config, {"milvus": {"uri": options.get("milvus")}}).load().journal.dir

@@ -13,8 +13,8 @@ from milvus_queue.cli.history import History, with_span
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.client.protocol import Call
 from milvus_queue.core.ops import Op
-from milvus_queue.service.export import time_text, with_numbers
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
+from milvus_queue.store.export import time_text, with_numbers
 
 _COUNT_S = 60.0
 

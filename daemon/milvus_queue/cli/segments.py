@@ -11,9 +11,9 @@ from humanfriendly import format_size
 
 from milvus_queue.cli import options
 from milvus_queue.cli.options import AGE, SIZE, Place, print_json, print_table, with_place
-from milvus_queue.service.ledger import Ledger
-from milvus_queue.service.segments import survey
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
+from milvus_queue.store.ledger import Ledger
+from milvus_queue.store.segments import survey
 from roll_journal import Journal
 from roll_journal import prune as pruning
 

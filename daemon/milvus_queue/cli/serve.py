@@ -52,9 +52,9 @@ def serve(
 
     import structlog
 
-    from milvus_queue.service import logs, startup
-    from milvus_queue.service.launch import Launch
-    from milvus_queue.service.settings import Sources
+    from milvus_queue.process import logs, startup
+    from milvus_queue.process.launch import Launch
+    from milvus_queue.process.settings import Sources
 
     logs.configure()
     directory = place.chosen or Path(os.environ.get("STATE_DIRECTORY") or places.user_directory())

@@ -17,7 +17,7 @@ from milvus_queue.cli.options import (
     with_place,
 )
 from milvus_queue.core.errors import DaemonUnavailable
-from milvus_queue.service.units import counted
+from milvus_queue.core.units import counted
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """What is known of Milvus's collections, so that writes can be checked while it is away."""
 
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
@@ -19,7 +19,7 @@ from milvus_queue.core.ops import (
 )
 from milvus_queue.milvus import faults, proto
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.link import Link, Server
+from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.proto import Message, common, milvus
 from milvus_queue.milvus.schema import Schema
 
@@ -200,7 +200,7 @@ class Catalog:
             (c.lane, c.described.SerializeToString(), c.partitions, c.indexes, c.loaded)
             for c in self.collections.values()
         ]
-        saved = target, astuple(self._link.server), collections, self.aliases, self.databases
+        saved = target, self._link.server.said, collections, self.aliases, self.databases
         packed: bytes = msgpack.packb(saved)
         return xxh3_64_digest(packed) + packed
 
@@ -211,7 +211,7 @@ class Catalog:
             raise ValueError("it fails its checksum")
         saved_for, server, collections, aliases, databases = msgpack.unpackb(packed)
         if saved_for == target:
-            self._link.server = Server(*server)
+            self._link.server.said = server
             self.aliases, self.databases = aliases, databases
             for lane, described, *details in collections:
                 parsed = milvus.DescribeCollectionResponse.FromString(described)

@@ -54,8 +54,10 @@ class Channel:
         return grpc.aio.insecure_channel(self._address, _OPTIONS)
 
     def _headers(self, headers: Headers) -> tuple[tuple[str, str | bytes], ...]:
-        own = [header for header in headers if not self._token or header[0] != "authorization"]
-        return (*own, *self._token)
+        """A call carries the daemon's token unless it has its own, and an empty one means none."""
+        if not any(name == "authorization" for name, _ in headers):
+            return (*headers, *self._token)
+        return tuple(header for header in headers if header != ("authorization", ""))
 
     async def call(
         self, path: str, request: bytes, timeout_s: float | None, headers: Headers

@@ -10,8 +10,8 @@ from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import dynamic_values
 from milvus_queue.milvus.fields.base import Broken, wrong_type
 from milvus_queue.milvus.fields.nested import Array, Json, too_deep
-from milvus_queue.milvus.link import Server
 from milvus_queue.milvus.schema import DYNAMIC, Field, Schema
+from milvus_queue.milvus.server import Server
 
 FIELD_OPS = ("ARRAY_APPEND", "ARRAY_REMOVE")
 _JSON = Json()
@@ -46,6 +46,7 @@ def check_write(collection: Collection, server: Server, write: Write) -> bool:
     Returns whether that changed them. A filter's text is for `filters.check_filter`.
     """
     schema, op = collection.schema, write.op
+    server.require(write)
     _check_partition(collection, write.partition)
     if write.namespace is not None or write.field_ops or schema.namespaces:
         _check_options(collection, write)
@@ -58,8 +59,6 @@ def check_write(collection: Collection, server: Server, write: Write) -> bool:
             "has a type that the queue cannot journal; write to this collection through the port",
             field=min(schema.unsupported),
         )
-    if op not in WHOLE_ROW_OPS and not server.can_update:
-        raise InvalidWrite.at(f"an update needs Milvus 2.6.2, not {server.version}; upsert instead")
     rows = write.items
     changed = False
     for field in schema.inputs:

@@ -2,10 +2,8 @@
 
 import asyncio
 import random
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import structlog
 from grpc import StatusCode
@@ -16,8 +14,9 @@ from milvus_queue.core.ops import DEFAULT_DATABASE, lane_of, split_lane
 from milvus_queue.milvus import faults, proto
 from milvus_queue.milvus.channel import Headers, Transport
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.opening import OPEN_TIMEOUT_S, Opener
+from milvus_queue.milvus.lite.opening import OPEN_TIMEOUT_S, Opener
 from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.server import Server
 
 log = structlog.get_logger()
 
@@ -27,35 +26,6 @@ _PROBES_PER_RESET = 10
 _OUT_OF_SERVICE = (proto.common.Abnormal, proto.common.Stopping)
 
 
-@dataclass
-class Server:
-    """What Milvus said of itself when it last answered. Kept on disk with the catalog."""
-
-    version: str = ""
-    info: bytes = b""  # its ServerInfo
-    wants_token: bool = False  # it refused the daemon's credentials, or the lack of them
-
-    @property
-    def lite(self) -> bool:
-        return self.version.startswith("milvus_lite")
-
-    @property
-    def can_update(self) -> bool:
-        """Older servers ignore the flag for a partial update, and would null the other fields."""
-        return not self._number or self._number >= (2, 6, 2)
-
-    @property
-    def refuses_repeated_keys(self) -> bool:
-        """In one Upsert."""
-        return self._number >= (2, 6, 8)
-
-    @property
-    def _number(self) -> tuple[int, ...]:
-        """Empty for Lite, and for a build that is not a release."""
-        number = re.match(r"v?(\d+)\.(\d+)\.(\d+)", self.version)
-        return tuple(map(int, number.groups())) if number else ()
-
-
 class Link:
     def __init__(
         self,
@@ -63,13 +33,14 @@ class Link:
         threshold: Callable[[], int],
         on_change: Callable[[], None],
         chance: Callable[[], float] = random.random,
+        stated_version: str | None = None,
     ) -> None:
         self.transport, self.chance = transport, chance
         self._threshold, self._on_change = threshold, on_change
         self._now = asyncio.get_running_loop().time
         self._wake = asyncio.Event()
         self.circuit = Circuit()
-        self.server = Server()
+        self.server = Server(stated_version)
         self.opener = Opener(self._open)
         self.reason = "no answer yet"  # for the latest failure
         self.probes = 0

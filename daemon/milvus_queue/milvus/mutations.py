@@ -12,9 +12,9 @@ from milvus_queue.core.ops import Op
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.fields.base import Unsupported
-from milvus_queue.milvus.filters import fill_templates, parse_keys
-from milvus_queue.milvus.link import Server
+from milvus_queue.milvus.filters.literals import fill_templates, parse_keys
 from milvus_queue.milvus.proto import Message, common, milvus, namespace_of
+from milvus_queue.milvus.server import Feature, Server
 
 METHODS = frozenset({"Insert", "Upsert", "Delete"})
 
@@ -69,7 +69,7 @@ def decode(
         raise InvalidWrite.at("a write needs at least one row, and its key")
     if method == "Insert":
         return Op.INSERT, rows
-    if len(rows) > 1 and schema.key in rows[0] and server.refuses_repeated_keys:
+    if len(rows) > 1 and schema.key in rows[0] and server.has(Feature.REFUSES_REPEATED_KEYS):
         _refuse_repeats([row[schema.key] for row in rows], schema.key)
     return Op.PARTIAL_UPSERT if request.partial_update else Op.UPSERT, rows
 

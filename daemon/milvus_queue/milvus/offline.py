@@ -5,8 +5,8 @@ from collections.abc import Callable
 from milvus_queue.core.ops import split_lane
 from milvus_queue.milvus import proto
 from milvus_queue.milvus.catalog import Catalog, Collection
-from milvus_queue.milvus.link import Server
 from milvus_queue.milvus.proto import Message, common, milvus
+from milvus_queue.milvus.server import Server
 
 
 def _indexes(collection: Collection, request: Message) -> Message | None:

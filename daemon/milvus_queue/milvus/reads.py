@@ -12,7 +12,7 @@ from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.fields.base import Broken
 from milvus_queue.milvus.fields.vectors import Vector
-from milvus_queue.milvus.filters import fill_templates, keys_filter
+from milvus_queue.milvus.filters.literals import fill_templates, keys_filter
 from milvus_queue.milvus.proto import Message, common
 
 COUNT = "count(*)"

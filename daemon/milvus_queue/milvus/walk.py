@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from milvus_queue.core.errors import QueueError
 from milvus_queue.core.ops import Key
-from milvus_queue.milvus.filters import literal
+from milvus_queue.milvus.filters.literals import literal
 
 MAX_PAGE = 16_384
 MAX_SPLIT_DEPTH = 64

@@ -4,9 +4,9 @@ from milvus_queue.core.fold import Scope
 from milvus_queue.core.ops import DEFAULT_PARTITION, Key, Op, Row
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns, write_columns
-from milvus_queue.milvus.filters import keys_filter
-from milvus_queue.milvus.link import Server
+from milvus_queue.milvus.filters.literals import keys_filter
 from milvus_queue.milvus.proto import Message, common, schema
+from milvus_queue.milvus.server import Server
 
 Call = tuple[str, Message]
 

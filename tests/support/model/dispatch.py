@@ -50,7 +50,7 @@ class Model:
     """
 
     def __init__(
-        self, clock=time.time, *, version="v2.6.8", sorted_queries=True, stale_reads=False
+        self, clock=time.time, *, version="v2.6.17", sorted_queries=True, stale_reads=False
     ):
         self.clock = clock
         self.version = version

@@ -1,0 +1,142 @@
+"""The port's listener: the token check, routing, and errors in the form that SDKs act on."""
+
+import hmac
+from functools import partial
+from typing import Any
+
+import grpc
+import structlog
+from grpc import StatusCode
+from grpc.aio import AioRpcError
+
+from milvus_queue.core import limits
+from milvus_queue.core.errors import (
+    Forbidden,
+    InvalidRequest,
+    OutcomeUnknown,
+    Overloaded,
+    QueueError,
+)
+from milvus_queue.core.settings import BadSetting
+from milvus_queue.listeners.port import receiver, streams, writes
+from milvus_queue.listeners.port.call import PortCall
+from milvus_queue.listeners.port.forward import forward
+from milvus_queue.milvus import mutations, proto
+from milvus_queue.milvus.channel import Channel, Headers, authorization
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.queue.queue import Queue
+
+log = structlog.get_logger()
+
+_OPTIONS = (
+    *receiver.OPTIONS,
+    ("grpc.max_send_message_length", -1),
+    ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
+    # SDKs ping every 10 s, idle or not, and by default a server hangs up on that.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+)
+# Anything else is RESOURCE_EXHAUSTED: the one status that every SDK raises at once, message intact.
+_CODES: dict[type, StatusCode] = {
+    InvalidRequest: StatusCode.INVALID_ARGUMENT,
+    Forbidden: StatusCode.UNAUTHENTICATED,
+    OutcomeUnknown: StatusCode.DEADLINE_EXCEEDED,
+}
+_DETAILS_CHARACTERS = 800  # details travel in a header, of which clients take 8 KiB
+_UNARY = {
+    proto.SERVICE + name: name
+    for name, method in proto.METHODS.items()
+    if not (method.client_streaming or method.server_streaming)
+}
+
+
+class Port(grpc.GenericRpcHandler):
+    def __init__(self, queue: Queue, channel: Channel, token: str | None) -> None:
+        self._queue, self._channel = queue, channel
+        self._token = authorization(token).encode() if token else None
+        self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
+        self._receiver = receiver.Receiver()
+        self._streams = 0
+        unary = grpc.stream_unary_rpc_method_handler  # the same on the wire, but read on demand
+        self._handlers: dict[str, Any] = {
+            path: unary(partial(self._unary, name)) for path, name in _UNARY.items()
+        }
+
+    async def start(self, host: str, port: int, tls: tuple[bytes, bytes] | None) -> int:
+        """`tls` is a private key and its certificate. Returns the port that was bound."""
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            if tls:
+                bound = self._server.add_secure_port(address, grpc.ssl_server_credentials([tls]))
+            else:
+                bound = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise BadSetting(
+                f"cannot listen on {address}: it is in use or not this host's"
+                f"{', or the certificate and key do not match' if tls else ''}. "
+                "Choose another with --listen HOST:PORT, or use --listen off"
+            ) from None
+        await self._server.start()
+        return bound
+
+    async def stop(self) -> None:
+        await self._server.stop(grace=0.5)
+
+    def service(self, handler_call_details: Any) -> Any:
+        # Decided on the headers alone, so that a stranger's message is never read.
+        if self._token:
+            given = dict(handler_call_details.invocation_metadata).get("authorization", "")
+            if not hmac.compare_digest(given.encode(errors="replace"), self._token):
+                return grpc.stream_stream_rpc_method_handler(self._deny)
+        path = handler_call_details.method
+        # On the wire, a call that we have never heard of is a stream, however short.
+        return self._handlers.get(path) or grpc.stream_stream_rpc_method_handler(
+            partial(self._stream, path)
+        )
+
+    async def _deny(self, _: object, context: Any) -> None:
+        why = "milvus-queue: present the same token as the daemon uses for Milvus"
+        await context.abort(StatusCode.UNAUTHENTICATED, why)
+
+    async def _unary(self, method: str, _: object, context: Any) -> bytes:
+        try:
+            payload = await self._receiver.receive(context)
+            call = PortCall(method, payload, _headers(context), context)
+            if method in mutations.METHODS:
+                return await writes.write(self._queue, call)
+            return await forward(self._queue, call)
+        except (QueueError, Fault) as error:
+            _fail(context, error)
+        except Exception as error:
+            # Left to gRPC this is UNKNOWN, which pymilvus retries for minutes.
+            log.exception("a call failed on a fault in the daemon", call=method)
+            _fail(context, OutcomeUnknown(f"milvus-queue failed on this call: {error!r}"))
+        return b""
+
+    async def _stream(self, path: str, _: object, context: Any) -> None:
+        try:
+            if self._streams >= limits.CONNECTIONS:
+                raise Overloaded(f"milvus-queue is overloaded: {self._streams} streams are open")
+            self._streams += 1
+            try:
+                await streams.relay(self._queue, self._channel, path, _headers(context), context)
+            finally:
+                self._streams -= 1
+        except (QueueError, Fault) as error:
+            _fail(context, error)
+
+
+def _headers(context: Any) -> Headers:
+    own = ("user-agent", "grpc-", ":")  # these describe one hop
+    return [
+        (name, value) for name, value in context.invocation_metadata() if not name.startswith(own)
+    ]
+
+
+def _fail(context: Any, error: QueueError | Fault) -> None:
+    if isinstance(cause := error.__cause__, AioRpcError) and isinstance(error, Fault):
+        code, details = cause.code(), cause.details() or ""
+    else:
+        code, details = _CODES.get(type(error), StatusCode.RESOURCE_EXHAUSTED), str(error)
+    context.set_code(code)
+    context.set_details(details[:_DETAILS_CHARACTERS])

@@ -1,0 +1,64 @@
+"""Streams, and calls that the daemon has never heard of, which may be streams."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+from grpc import StatusCode
+from grpc.aio import EOF, AioRpcError
+
+from milvus_queue.milvus.channel import Channel, Headers
+from milvus_queue.milvus.faults import from_rpc
+from milvus_queue.queue.queue import Queue
+
+_FIRST_MESSAGE_S, _END_S = 1.0, 0.1
+
+
+async def relay(queue: Queue, channel: Channel, path: str, headers: Headers, context: Any) -> None:
+    operation = path.rpartition("/")[2][:80]
+    await queue.reads.require_milvus(operation, None)
+    # Only its start is admitted: a stream can stay open for days.
+    async with queue.parts.reads.admit(0):
+        requests = await _requests(context)
+        upstream = channel.stream(path, requests, context.time_remaining(), headers)
+    try:
+        async for reply in upstream:
+            await context.write(reply)
+    except AioRpcError as error:
+        if error.code() == StatusCode.UNAVAILABLE:
+            raise queue.advice.degraded(operation, None, "Milvus gave no answer.") from None
+        raise from_rpc(error, 0) from error
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise queue.advice.degraded(operation, None) from None
+    finally:
+        upstream.cancel()
+
+
+async def _requests(context: Any) -> bytes | AsyncIterator[bytes]:
+    """The caller's only message if it sends one and ends, and otherwise all as they come.
+
+    If Milvus refuses a stream while a message is going out, gRPC reports INTERNAL in place of the
+    refusal, and SDKs retry that for minutes. A lone message goes out with no such risk.
+    """
+    early: list[bytes] = []
+    reading = asyncio.ensure_future(context.read())
+    context.add_done_callback(lambda _: reading.cancel())
+    await asyncio.wait([reading], timeout=_FIRST_MESSAGE_S)
+    if reading.done() and reading.result() is not EOF:
+        early.append(reading.result())
+        reading = asyncio.ensure_future(context.read())
+        await asyncio.wait([reading], timeout=_END_S)
+        if reading.done() and reading.result() is EOF:
+            return early[0]
+
+    async def as_they_come() -> AsyncIterator[bytes]:
+        if early:
+            yield early.pop()
+        message = await reading
+        while message is not EOF:
+            yield message
+            message = await context.read()
+
+    return as_they_come()

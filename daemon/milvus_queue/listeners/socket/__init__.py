@@ -1,0 +1,1 @@
+"""The Unix socket, which the Python client and the commands use."""

@@ -1,0 +1,192 @@
+"""The calls that the socket serves."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, get_type_hints
+
+import msgspec
+
+from milvus_queue.core import wire
+from milvus_queue.core.answers import Receipt
+from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite, Overloaded, QueueError
+from milvus_queue.core.ops import Request, lane_of, unpack_items
+from milvus_queue.listeners.socket.server import Caller
+from milvus_queue.milvus.reads import COUNT, Read
+from milvus_queue.queue.queue import Queue
+from milvus_queue.queue.status import status_of
+from milvus_queue.store.export import weight
+from milvus_queue.store.housekeeping import Housekeeping
+from roll_journal import Record
+
+Timeout = Annotated[float, msgspec.Meta(ge=0)]
+
+TAIL_BYTES = 4 << 20
+_SESSION_BYTES = 64  # ids are kept in memory and in every checkpoint
+
+
+class Api:
+    """Each public method is a call; its signature is the check on the call's arguments.
+
+    `caller` and `payload` are filled in from the connection and the frame.
+    """
+
+    FOR_ANYONE = frozenset({"status", "wait", "flush", "read", "describe", "ids", "count", "drain"})
+
+    def __init__(self, queue: Queue, housekeeping: Housekeeping) -> None:
+        self._queue, self._housekeeping = queue, housekeeping
+        self._parts = queue.parts
+        self._calls = {
+            name: (method, _arguments_of(method), inspect.signature(method).parameters)
+            for name, method in inspect.getmembers(self, inspect.iscoroutinefunction)
+            if not name.startswith("_") and name != "handle"
+        }
+
+    def offer(self, frame: wire.Frame, reply: Callable[[object], None]) -> bool:
+        """Whether the call was taken with no need of `handle`. `reply` then gets its outcome."""
+
+        def acknowledge(outcome: Receipt | QueueError) -> None:
+            reply(_fields(outcome) if isinstance(outcome, Receipt) else outcome)
+
+        offer = self._queue.intake.offer_packed
+        return frame.name == "write" and offer(_request(frame), frame.payload, acknowledge)
+
+    async def handle(self, frame: wire.Frame, caller: Caller) -> object:
+        if frame.name == "write":
+            intake = self._queue.intake
+            return _fields(await intake.accept_packed(_request(frame), frame.payload, caller.held))
+        if type(frame.name) is not str or frame.name not in self._calls:
+            raise InvalidRequest(
+                f"the daemon has no call {frame.name!r:.40}; is it older than this?"
+            )
+        if not caller.operator and frame.name not in self.FOR_ANYONE:
+            raise Forbidden("this is for root and the daemon's own user; run it with sudo")
+        method, shape, parameters = self._calls[frame.name]
+        try:
+            arguments = msgspec.structs.asdict(msgspec.convert(frame.arguments, shape))
+        except (msgspec.ValidationError, RecursionError) as error:
+            raise InvalidRequest(f"bad arguments for {frame.name}: {error}") from None
+        extras = {"caller": caller, "payload": frame.payload}
+        return await method(**arguments, **{k: v for k, v in extras.items() if k in parameters})
+
+    # For anyone who can open the socket
+
+    async def status(self) -> dict[str, Any]:
+        return status_of(self._queue, self._housekeeping)
+
+    async def wait(self, lane: str, seq: int, timeout: Timeout) -> object:
+        return await self._queue.wait(lane, seq, timeout)
+
+    async def flush(self, timeout: Timeout) -> str | None:
+        """Says what is still pending, if anything."""
+        if not (behind := await self._queue.flush(timeout)):
+            return None
+        tips = self._queue.advice.tips(behind[0])
+        return " ".join([f"writes to {', '.join(behind[:5])} are still pending.", *tips])
+
+    async def drain(self, timeout: Timeout) -> dict[str, Any]:
+        return await self._queue.drain.attempt(timeout)
+
+    async def read(
+        self, operation: str, database: str, collection: str, timeout: Timeout, payload: bytes
+    ) -> list[Any]:
+        try:
+            lane = lane_of(database, collection)
+            [given] = unpack_items(b"\x91" + payload)  # as a list of one, to share the limits
+            read = msgspec.convert(given, Read)
+        except (msgspec.ValidationError, RecursionError, InvalidWrite) as error:
+            raise InvalidRequest(f"cannot {operation} {collection!r:.80}: {error}") from None
+        return await self._queue.reads.read(operation, lane, read, timeout, len(payload))
+
+    async def describe(self, lane: str) -> dict[str, Any]:
+        collection = await self._queue.reads.collection("describe", lane, fresh=self._parts.link.up)
+        schema = collection.schema
+        found = {"key": schema.key, "auto_id": schema.auto_id, "vectors": schema.vectors}
+        return found | {"lane": collection.lane}
+
+    async def ids(self, lane: str, filter: str, limit: int, timeout: Timeout) -> list[Any]:
+        """One page of a walk. Lite sorts only for an iterator."""
+        key = (await self._queue.reads.collection("ids", lane)).schema.key
+        options = {"iterator": True, "reduce_stop_for_best": True}
+        read = Read(filter, output_fields=[key], limit=limit, consistency_level=0, options=options)
+        return [row[key] for row in await self._queue.reads.read("ids", lane, read, timeout)]
+
+    async def count(self, lane: str, filter: str, timeout: Timeout) -> Any:
+        read = Read(filter, output_fields=[COUNT], consistency_level="Strong")
+        return (await self._queue.reads.read("count", lane, read, timeout))[0][COUNT]
+
+    # For operators
+
+    async def pause(self, lane: str | None, paused: bool) -> None:
+        await self._queue.pause(lane, paused)
+
+    async def clear(self, lane: str | None) -> dict[str, int]:
+        return await self._queue.clear(lane)
+
+    async def dead_list(self, after: int) -> list[dict[str, Any]]:
+        return self._queue.dead.page(after)
+
+    async def dead_show(self, id: int) -> dict[str, Any]:
+        return self._queue.dead.show(id)
+
+    async def dead_retry(self, ids: list[int] | None, force: bool) -> dict[str, Any]:
+        return await self._queue.dead.retry(ids, force)
+
+    async def dead_drop(self, ids: list[int] | None) -> list[int]:
+        return await self._queue.dead.drop(ids)
+
+    async def hold(self, lane: str, caller: Caller) -> None:
+        """Hold every other caller's writes to a collection until this one hangs up."""
+        parts, real = self._parts, self._parts.catalog.real(lane)
+        if real in parts.gates.users:
+            raise Overloaded(f"{real} is already held by another command; try again when it ends")
+        await caller.until_hang_up.enter_async_context(parts.gates.take(real))
+        caller.held = real
+        await parts.committer.settle()
+
+    async def segments(self) -> list[dict[str, Any]]:
+        return await self._housekeeping.segments()
+
+    async def roll(self) -> None:
+        await self._housekeeping.roll()
+
+    async def rescan(self) -> None:
+        await self._housekeeping.rescan()
+
+    async def position(self) -> dict[str, Any]:
+        journal = self._housekeeping.journal()
+        return {"dir": str(journal.directory), "end": self._parts.ledger.last + 1}
+
+    async def tail(self, start: int, timeout: Timeout) -> dict[str, Any] | None:
+        """Records from `start`, waiting for one. None if it is in a segment that is sealed."""
+        ledger, journal = self._parts.ledger, self._housekeeping.journal()
+        await self._parts.changed.until(lambda: ledger.last >= start, timeout)
+        if start <= ledger.last and (not journal.live or start < journal.live.first):
+            return None
+        found, size, end = [], 0, ledger.last + 1
+        for record in journal.records(start) if start < end else ():
+            if not isinstance(record, Record) or record.seq >= end or size > TAIL_BYTES:
+                end = min(end, record[0])
+                break
+            found.append(record)
+            size += weight(record)
+        return {"records": found, "end": max(end, start)}
+
+
+def _request(frame: wire.Frame) -> Request:
+    try:
+        request = msgspec.convert(frame.arguments, Request)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise InvalidWrite.at(f"malformed frame: {error}") from None
+    if len(request.session or b"") > _SESSION_BYTES:
+        raise InvalidWrite.at(f"malformed frame: a session id has at most {_SESSION_BYTES} bytes")
+    return request
+
+
+def _fields(receipt: Receipt) -> tuple[object, ...]:
+    return receipt.seq, receipt.count, receipt.depth, receipt.durable, receipt.lane, receipt.tips
+
+
+def _arguments_of(method: Callable[..., Any]) -> type[msgspec.Struct]:
+    hints = get_type_hints(method, include_extras=True)
+    fields = [item for item in hints.items() if item[0] not in ("return", "caller", "payload")]
+    return msgspec.defstruct("arguments", fields, forbid_unknown_fields=True)

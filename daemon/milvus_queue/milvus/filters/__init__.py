@@ -1,0 +1,1 @@
+"""Milvus's filter expressions: writing them safely, and reading them."""

@@ -1,0 +1,66 @@
+"""Values in a filter's text: spelling them so that they stay values, and reading keys back."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import Key
+
+STRING = r""""(?:[^"\\\n\r]++|\\\r?[\s\S])*+"|'(?:[^'\\\n\r]++|\\\r?[\s\S])*+'"""
+UNCLOSED = r"""["'][\s\S]*+"""  # takes all the rest, or each later quote would scan it again
+TEMPLATE = r"\{\s*+\w++\s*+\}"
+_INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
+_TEMPLATE_OR_TEXT = re.compile(f"(?P<template>{TEMPLATE})|{STRING}|{UNCLOSED}")
+_KEY = re.compile(f"{STRING}|{_INTEGER}")
+_KEYS = re.compile(
+    rf"\s*+(\w++)\s*+(?:==\s*+({_KEY.pattern})"
+    rf"|(?:in|IN)\s*+\[((?:\s*+(?:{_KEY.pattern})\s*+(?:,|(?=\])))*+)\s*+\])\s*+"
+)
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
+# Only these four: Lite refuses most other escapes, and every server takes raw UTF-8.
+_ESCAPED = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
+
+
+def literal(value: Any) -> str:
+    if type(value) is str:
+        return f'"{value.translate(_ESCAPED)}"'
+    if type(value) is list and not any(type(v) is list and list in map(type, v) for v in value):
+        return f"[{','.join(map(literal, value))}]"
+    if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return str(value).lower()
+    raise InvalidWrite.at(f"a filter cannot hold {value!r:.80}; use text, finite numbers or lists")
+
+
+def keys_filter(field: str, keys: Iterable[Key]) -> str:
+    return f"{field} in [{','.join(map(literal, keys))}]"
+
+
+def parse_keys(text: str, field: str) -> list[Key] | None:
+    """The keys of `field in [...]` or `field == x`. None for anything else, or if in any doubt."""
+    match = _KEYS.fullmatch(text)
+    if not match or match[1] != field:
+        return None
+    try:
+        return [
+            _ESCAPE.sub(lambda m: _UNESCAPED[m[1]], key[1:-1]) if key[0] in "\"'" else int(key)
+            for key in _KEY.findall(match[2] or match[3])
+        ]
+    except KeyError:
+        return None
+
+
+def fill_templates(text: str, values: Mapping[str, Any]) -> str:
+    """Replace each `{name}` with its value as a literal, which every server understands."""
+
+    def fill(token: re.Match[str]) -> str:
+        if token.lastgroup != "template":
+            return token[0]
+        name = token["template"][1:-1].strip()
+        if name not in values:
+            raise InvalidWrite.at(f"the filter uses {{{name:.80}}}, which has no value")
+        return " " + literal(values[name])
+
+    return _TEMPLATE_OR_TEXT.sub(fill, text) if values else text

@@ -1,0 +1,96 @@
+"""What this server can do. Every decision that depends on Milvus's version is made here.
+
+A server drops request fields that it does not know, and says nothing. So sending an option to a
+server that lacks it does not fail: it stores something else. An unknown version therefore has no
+optional feature, until `[milvus] version` states one.
+"""
+
+import re
+from enum import Enum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import Op, Write
+from milvus_queue.milvus.proto import common
+
+Release = tuple[int, int, int]
+
+# As in `2.6.11`, `v2.3.5-dev`, `pkg/v2.5.5`, `2.6-DATE-HASH` and `Compatible with Milvus 2.5`.
+_RELEASE = re.compile(r"(?:^|/|Milvus )v?(\d{1,2})\.(\d{1,3})(?:\.(\d{1,4}))?(?!\d)")
+
+
+class _Support(NamedTuple):
+    name: str
+    since: Release
+    in_lite: bool
+
+
+class Feature(Enum):
+    PARTIAL_UPDATE = _Support("an update or a partial upsert", (2, 6, 2), in_lite=True)
+    NAMESPACES = _Support("a namespace", (2, 6, 2), in_lite=False)
+    REFUSES_REPEATED_KEYS = _Support("refusing a key twice in one upsert", (2, 6, 8), in_lite=False)
+    FIELD_OPS = _Support("field_ops", (2, 6, 17), in_lite=False)
+
+
+class Server:
+    """What Milvus said of itself when it last answered, and what follows from that."""
+
+    def __init__(self, stated_version: str | None = None) -> None:
+        self._stated_version = stated_version
+        self.version = ""
+        self.info = b""  # its ServerInfo
+        self.wants_token = False  # it refused the daemon's token, or the lack of one
+
+    @property
+    def said(self) -> Any:
+        """What is kept on disk with the catalog."""
+        return self.version, self.info, self.wants_token
+
+    @said.setter
+    def said(self, saved: Any) -> None:
+        self.version, self.info, self.wants_token = saved
+
+    @property
+    def lite(self) -> bool:
+        return self.version.startswith("milvus_lite")
+
+    @property
+    def release(self) -> Release | None:
+        return _release(self._stated_version or "", self.version, self.info)
+
+    def has(self, feature: Feature) -> bool:
+        if self.lite:
+            return feature.value.in_lite
+        return (self.release or (0, 0, 0)) >= feature.value.since
+
+    def require(self, write: Write) -> None:
+        """Raises `InvalidWrite` if the write uses a feature that this server would ignore."""
+        if write.field_ops:
+            self._require(Feature.FIELD_OPS, "read the row, change it, and upsert it")
+        if write.op in (Op.UPDATE, Op.PARTIAL_UPSERT):
+            self._require(Feature.PARTIAL_UPDATE, "upsert the whole row")
+        if write.namespace is not None:
+            self._require(Feature.NAMESPACES, "name none")
+
+    def _require(self, feature: Feature, instead: str) -> None:
+        if self.has(feature):
+            return
+        since = ".".join(map(str, feature.value.since))
+        if self.lite:
+            found = "Milvus Lite would ignore it"
+        elif self.release:
+            found = f"this is {'.'.join(map(str, self.release))}"
+        else:
+            found = f"the version {self.version!r:.60} cannot be read"
+            instead = f"state the release in [milvus] version, or {instead}"
+        raise InvalidWrite.at(f"{feature.value.name} needs Milvus {since}, and {found}; {instead}")
+
+
+@lru_cache(maxsize=4)
+def _release(stated: str, version: str, info: bytes) -> Release | None:
+    """Hosted services hide the version, and may name it in their build tags instead."""
+    for text in (stated, version, common.ServerInfo.FromString(info).build_tags):
+        if found := _RELEASE.search(text):
+            return int(found[1]), int(found[2]), int(found[3] or 0)
+    return None

@@ -1,0 +1,1 @@
+"""The daemon as a process: settings, start-up, signals, systemd and logs."""

@@ -1,0 +1,120 @@
+"""From settings to a running daemon. What can refuse to start is decided before it serves."""
+
+import gc
+import resource
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import structlog
+import uvloop
+
+from milvus_queue.core import limits, records
+from milvus_queue.core.settings import BadSetting
+from milvus_queue.listeners.monitoring import Monitor
+from milvus_queue.process import systemd
+from milvus_queue.process.launch import Launch
+from milvus_queue.process.settings import address
+from milvus_queue.store.ledger import Ledger
+from roll_journal import Journal, Locked, Log, MemoryJournal, RollCycle, files
+
+log = structlog.get_logger()
+
+_PROGRESS_S = 2.0
+_LOCK_WAIT_S = 2.0
+
+
+def run(launch: Launch, *, in_memory: bool, retarget: bool) -> None:
+    """Replay, then serve until told to stop."""
+    _allow_enough_files()
+    gc.set_threshold(50_000, 20, 20)  # replays and runs make objects by the million, and no cycles
+    files.make_directory(launch.directory)
+    with files.lock(launch.directory, sign=True) if in_memory else nullcontext():
+        journal = _open_journal(launch, in_memory)
+        launch.directory.chmod(0o700)
+        monitor = _start_monitor(launch.settings.http.listen)
+        ledger = _replay(launch, journal, retarget)
+        # Imported late: pymilvus is slow to load, and a refusal should not wait for it.
+        from milvus_queue.process.daemon import Daemon
+
+        async def serve() -> None:
+            await Daemon(launch, ledger, monitor).run()
+
+        uvloop.run(serve())
+
+
+def _start_monitor(listen: str) -> Monitor | None:
+    try:
+        return Monitor(found) if (found := address(listen)) else None
+    except OSError as error:
+        raise BadSetting(
+            f"cannot serve HTTP on {listen} ({error}); choose another --http"
+        ) from None
+
+
+def _open_journal(launch: Launch, in_memory: bool) -> Log:
+    if not in_memory:
+        return _wait_for_journal(launch)
+    if (launch.directory / "segments").exists():
+        raise BadSetting(
+            f"{launch.directory} holds a journal, whose pending writes would later land on top of "
+            "newer ones; give --in-memory a --dir of its own"
+        )
+    return MemoryJournal(launch.settings.queue.max_memory)
+
+
+def _wait_for_journal(launch: Launch) -> Journal:
+    """A command that reads the journal holds its lock for a moment, and must not fail a start."""
+    deadline = time.monotonic() + _LOCK_WAIT_S
+    while True:
+        try:
+            return Journal(launch.directory, RollCycle(launch.settings.journal.roll_cycle))
+        except Locked:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def _replay(launch: Launch, journal: Log, retarget: bool) -> Ledger:
+    ledger = Ledger(journal)
+    log.info("replaying the journal", dir=str(launch.directory), tag=records.DISCARD)
+    ledger.replay(on_progress=_progress())
+    state, uri = ledger.state, launch.settings.milvus.uri
+    if state.target not in ("", uri) and not retarget:
+        raise BadSetting(
+            f"the journal in {launch.directory} feeds {state.target}, not {uri}. To send its "
+            f"{state.pending} pending rows, and all later ones, to {uri}, start with --retarget"
+        )
+    journal.resume()
+    if state.target != uri:
+        ledger.commit([(records.target(uri), b"")])
+    log.info(
+        "replay ended",
+        records=ledger.replay_records,
+        seconds=round(ledger.replay_s, 3),
+        pending=state.pending,
+        dead=state.dead,
+    )
+    return ledger
+
+
+def _progress() -> Callable[[int], None]:
+    due = time.monotonic() + _PROGRESS_S
+
+    def report(count: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _PROGRESS_S
+            log.info("replaying", records=count)
+            systemd.notify(f"STATUS=Replaying: {count} records", "EXTEND_TIMEOUT_USEC=90000000")
+
+    return report
+
+
+def _allow_enough_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 4 * limits.CONNECTIONS
+    if 0 <= soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )

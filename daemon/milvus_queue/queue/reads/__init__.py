@@ -1,0 +1,1 @@
+"""Reads that see every write acknowledged before them."""

@@ -1,1 +1,0 @@
-"""The running daemon: intake, drain, reads, the listeners, live settings and systemd."""

@@ -1,0 +1,1 @@
+"""The journal as the queue sees it: the ledger, group commit, segments, history and repair."""

@@ -1,0 +1,157 @@
+"""Group commit: whatever arrives during one commit goes into the next."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import structlog
+
+from milvus_queue.core.errors import OutcomeUnknown, QueueError, QueueFull
+from milvus_queue.core.records import Head
+from milvus_queue.signals import Heartbeat
+from milvus_queue.store.ledger import Ledger
+from roll_journal import Commit, Entry, JournalError, NoSpace
+
+log = structlog.get_logger()
+
+COMMIT_BYTES = 64 << 20
+COMMIT_TIMEOUT_S = 30.0
+# A hand-off to a thread costs more than a sync, and splits the groups. So it is kept for commits
+# that are large, and for a disk so slow that the loop must be free to answer other calls.
+INLINE_S = 0.025
+INLINE_BYTES = 256 << 10
+
+
+Done = Callable[[int | QueueError], None]
+_Submission = tuple[Sequence[Entry], Done]
+
+
+def promise(start: Callable[[Callable[[Any], None]], None]) -> "asyncio.Future[Any]":
+    """The outcome that `start` reports to its callback, as a future."""
+    future = asyncio.get_running_loop().create_future()
+
+    def done(outcome: object) -> None:
+        if not future.done():
+            if isinstance(outcome, QueueError):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+    start(done)
+    return future
+
+
+class Committer:
+    def __init__(self, ledger: Ledger, heartbeat: Heartbeat, *, threads: bool = True) -> None:
+        self._ledger, self._heartbeat, self._threads = ledger, heartbeat, threads
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[_Submission] = deque()
+        self._wake = asyncio.Event()
+        self._slowness = 0.0  # the recent share of commits that were slow
+        self._roll_overdue = False
+        self.idle = asyncio.Lock()  # held during a commit; hold it to roll or rescan the journal
+        self.unsure = False  # a failed commit may be on disk, and the state may lack it
+        self.error: str | None = None  # why the latest commit failed
+
+    def add(self, entries: Sequence[Entry], done: Done) -> None:
+        """Commit `entries` together, in the order of arrival, even if the caller goes away.
+
+        `done` gets the first one's sequence number once the state includes them, or else a
+        `QueueFull` (not recorded) or an `OutcomeUnknown`.
+        """
+        self._waiting.append((entries, done))
+        self._wake.set()
+
+    def submit(self, entries: Sequence[Entry]) -> "asyncio.Future[int]":
+        return promise(partial(self.add, entries))
+
+    async def record(self, head: Head) -> int:
+        return await self.submit([(head, b"")])
+
+    async def settle(self) -> None:
+        """Wait until the state includes all that has been submitted and may be on disk."""
+        if self._waiting or self.idle.locked() or self.unsure:
+            await self.submit([])
+
+    async def run(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            while self._waiting:
+                self._heartbeat.expect("journal", COMMIT_TIMEOUT_S)
+                async with self.idle:
+                    await self._commit(*self._take_group())
+            self._heartbeat.rest("journal")
+
+    def _take_group(self) -> tuple[list[_Submission], list[Entry], int]:
+        group: list[_Submission] = []
+        entries: list[Entry] = []
+        size = 0
+        while self._waiting and size < COMMIT_BYTES:
+            group.append(submission := self._waiting.popleft())
+            for entry in submission[0]:
+                entries.append(entry)
+                size += len(entry[1])
+        return group, entries, size
+
+    async def _commit(self, group: list[_Submission], entries: list[Entry], size: int) -> None:
+        failure: QueueError | None = None
+        seq = 0
+        try:
+            self._reread()
+            if entries:
+                self._roll_if_due()
+                commit = await self._append(entries, size)
+                self._ledger.apply(commit)
+                seq = commit.first
+                if self.error:
+                    log.info("the journal takes writes again")
+                    self.error = None
+        except (JournalError, OSError) as error:
+            failure = self._failed(error)
+        for submission, done in group:
+            # One that only waits for the state to settle does not share the others' failure.
+            done(failure if failure and (submission or self.unsure) else seq)
+            seq += len(submission)
+
+    def _roll_if_due(self) -> None:
+        error = self._ledger.roll_if_due()
+        if error and not self._roll_overdue:
+            log.error("the journal cannot roll, and stays in its segment", reason=str(error))
+        self._roll_overdue = bool(error)
+
+    async def _append(self, entries: list[Entry], size: int) -> Commit:
+        def timed() -> Commit:
+            started = time.perf_counter()
+            commit = self._ledger.journal.append(entries)
+            if size < INLINE_BYTES:
+                slow = time.perf_counter() - started > INLINE_S
+                self._slowness += (slow - self._slowness) / 4
+            return commit
+
+        threaded = self._threads and (size >= INLINE_BYTES or self._slowness > 0.5)
+        return await self._loop.run_in_executor(None, timed) if threaded else timed()
+
+    def _reread(self) -> None:
+        if self.unsure:
+            for commit in self._ledger.journal.reread():
+                self._ledger.apply(commit)
+            self.unsure = False
+
+    def _failed(self, error: Exception) -> QueueError:
+        if not self.error:
+            log.error("the journal cannot be written; check the disk", reason=str(error))
+        if isinstance(error, NoSpace) and not self.unsure:
+            self.error = f"the disk is full ({error})"
+            tips = ["Free some space, for example with `milvus-queue prune`."]
+            return QueueFull(
+                f"{self.error}. {tips[0]}", depth=self._ledger.state.pending, tips=tips
+            )
+        self.error, self.unsure = f"a commit failed ({error})", True
+        with suppress(JournalError):
+            self._reread()
+        return OutcomeUnknown(f"{self.error}; the write may be in the journal. Check the disk.")
