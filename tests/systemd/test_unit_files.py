@@ -16,7 +16,7 @@ from milvus_queue import Client
 from milvus_queue.cli import main
 from milvus_queue.client import places
 from milvus_queue.core.settings import Settings
-from milvus_queue.process.settings import Sources
+from milvus_queue.process.settings import Sources, differences
 from tests.support.samples import memory
 
 needs_analyzer = pytest.mark.skipif(
@@ -73,7 +73,7 @@ def test_the_example_configs_comments_are_the_defaults(units):
     text, count = re.subn(r"(?m)^# (\w+ = )", r"\1", config.read_text())
     config.write_text(text)
     assert count > 10
-    assert Sources(config, environment={}).load().differences(Settings()) == ["milvus.uri"]
+    assert differences(Sources(config, environment={}).load(), Settings()) == ["milvus.uri"]
 
 
 def test_the_daemon_is_ready_without_milvus_and_serves_the_passed_socket(daemons, standin):
