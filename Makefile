@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint soak bench demo
+.PHONY: run test test-full lint soak bench demo
 
 run: .venv/.base
 	@exec $(BIN)/milvus-queue serve $(ARGS)
@@ -12,8 +12,13 @@ demo: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest -n 3 $(ARGS)
 
+# Its workers share one server: the one at MILVUS_URI, or else one that lasts as long as the run.
+test-full: .venv/.test
+	$(if $(MILVUS_URI),,$(BIN)/python -m tests.support.full --run) \
+		$(BIN)/pytest -n 4 -m 'full and not soak' --timeout 600 $(ARGS)
+
 soak: .venv/.test
-	$(BIN)/pytest -m soak --timeout 0 -s $(ARGS)
+	$(BIN)/pytest -m 'soak and not full' --timeout 0 -s $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -8,8 +8,9 @@
     Full(directory, settings={"proxy.maxFieldNum": 8})
 
 For use by hand, `python -m tests.support.full [--auth] [KEY=VALUE ...]` prints a URI and serves
-until it is interrupted. Milvus listens on every interface, and has no setting against that. To
-stall or cut its connections, put a `Proxy` in front of it.
+until it is interrupted. With `--run COMMAND` it serves for as long as that command runs, which
+finds it in MILVUS_URI. Milvus listens on every interface. To stall or cut its connections, put a
+`Proxy` in front of it.
 """
 
 import argparse
@@ -17,6 +18,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 import tempfile
 import urllib.request
 from contextlib import suppress
@@ -154,16 +157,20 @@ def main():
     parser = argparse.ArgumentParser(description="Serve a throwaway full Milvus.")
     parser.add_argument("--auth", action="store_true", help=f"require the token {ROOT_TOKEN}")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="as in milvus.yaml")
+    parser.add_argument("--run", nargs=argparse.REMAINDER, metavar="COMMAND")
     given = parser.parse_args()
     settings = dict(setting.split("=", 1) for setting in given.settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        suppress(KeyboardInterrupt),
         tempfile.TemporaryDirectory(prefix="milvus-") as directory,
         Full(directory, auth=given.auth, settings=settings) as milvus,
     ):
+        if given.run:
+            found = {"MILVUS_URI": milvus.uri, "MILVUS_TOKEN": milvus.token or ""}
+            sys.exit(subprocess.call(given.run, env=os.environ | found))
         print(milvus.uri, flush=True)
-        signal.pause()
+        with suppress(KeyboardInterrupt):
+            signal.pause()
 
 
 if __name__ == "__main__":

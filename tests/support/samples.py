@@ -18,6 +18,14 @@ DIM = 4
 MAX_ID_BYTES = 64
 MAX_TEXT_BYTES = 256
 
+# The fields that an older Milvus cannot have, and the feature that each needs. See `Server.fit`.
+NEEDS = {
+    "rank": "nullable",
+    "maybe": "nullable",
+    "usually": "default_values",
+    "sparse": "sparse_vectors",
+}
+
 
 def vector(seed, dim=DIM):
     return [zlib.crc32(f"{n}/{seed}".encode()) % 1021 / 256 + 0.25 for n in range(dim)]

@@ -3,6 +3,8 @@
 server.uri, server.kind                  # "standin", "lite" or "real"
 server.create(name, schema=None, partitions=())    # indexed and loaded; `memories` by default
 server.rows(name)                        # every row, by a Strong query, in key order
+server.has(feature), server.needs(*features)       # see `features`
+server.fit(schema), server.fit(row)      # a sample, less the fields that this server cannot have
 server.client(**options)                 # a new MilvusClient, closed at teardown
 server.raw(**options)                    # a new `Raw`, closed at teardown
 """
@@ -10,9 +12,10 @@ server.raw(**options)                    # a new `Raw`, closed at teardown
 from contextlib import ExitStack
 from functools import cached_property
 
-from pymilvus import DataType, MilvusClient
+import pytest
+from pymilvus import CollectionSchema, DataType, MilvusClient
 
-from tests.support import samples
+from tests.support import features, samples
 from tests.support.raw import Raw
 
 INDEXES = {
@@ -50,6 +53,28 @@ class Server:
     def close(self):
         self._cleanup.close()
 
+    @cached_property
+    def version(self):
+        with self.raw() as raw:
+            return raw.call("GetVersion", timeout=60).version
+
+    def has(self, feature):
+        return features.has(self.version, feature)
+
+    def needs(self, *wanted):
+        if lacking := [feature for feature in wanted if not self.has(feature)]:
+            pytest.skip(f"{self.version} lacks {', '.join(lacking)}")
+
+    def fit(self, sample):
+        """A row keeps its `rank` where the schema loses it: there it is a dynamic key."""
+        lacking = {name for name, need in samples.NEEDS.items() if not self.has(need)}
+        if isinstance(sample, dict):
+            return {key: sample[key] for key in sample if key == "rank" or key not in lacking}
+        if not lacking:
+            return sample
+        fields = [field for field in sample.fields if field.name not in lacking]
+        return CollectionSchema(fields, enable_dynamic_field=sample.enable_dynamic_field)
+
     def client(self, **options):
         client = connect(self.uri, **{"token": self.token or ""} | options)
         self._cleanup.callback(client.close)
@@ -64,7 +89,7 @@ class Server:
         return self.client()
 
     def create(self, name, schema=None, *, partitions=(), **options):
-        schema = schema or samples.memories_schema()
+        schema = schema or self.fit(samples.memories_schema())
         indexes = self.admin.prepare_index_params()
         for field in schema.fields:
             if field.dtype in INDEXES:
@@ -89,3 +114,19 @@ class Server:
         key = next(field["name"] for field in fields if field.get("is_primary"))
         options = {"limit": 16_384, "output_fields": ["*"], "consistency_level": "Strong"} | options
         return sorted(map(dict, self.admin.query(name, **options)), key=lambda row: row[key])
+
+    def drop_all(self, prefix):
+        """Remove every database and collection whose name starts with `prefix`."""
+        raw = self.raw()
+        for db in raw.call("ListDatabases").db_names:
+            whole = db.startswith(prefix)
+            if not whole and db != "default":
+                continue
+            for name in raw.call("ShowCollections", db_name=db).collection_names:
+                if whole or name.startswith(prefix):
+                    target = {"db_name": db, "collection_name": name}
+                    for alias in raw.call("DescribeCollection", **target).aliases:
+                        raw.call("DropAlias", db_name=db, alias=alias)
+                    raw.call("DropCollection", timeout=60, **target)
+            if whole:
+                raw.call("DropDatabase", db_name=db)

@@ -1,0 +1,1 @@
+"""What only a full Milvus can show. `make test-full` runs these."""

@@ -1,0 +1,47 @@
+"""Which Milvus has what, from its release notes and source. Nothing here comes from the product.
+
+milvus.has("partial_update")        # on any `Server`, and on the stand-in's `Model`
+milvus.needs("nullable")            # skips the test on a server without it
+"""
+
+import re
+from typing import NamedTuple
+
+
+class Feature(NamedTuple):
+    since: tuple
+    in_lite: bool
+
+
+FEATURES = {
+    "partition_key": Feature((2, 2, 9), in_lite=False),
+    "alloc_timestamp": Feature((2, 3, 0), in_lite=False),
+    "sparse_vectors": Feature((2, 4, 0), in_lite=True),
+    "hybrid_search": Feature((2, 4, 0), in_lite=True),
+    "auto_id_upsert": Feature((2, 4, 10), in_lite=True),
+    "nullable": Feature((2, 5, 0), in_lite=True),
+    "default_values": Feature((2, 5, 0), in_lite=True),
+    "bm25": Feature((2, 5, 0), in_lite=True),
+    "templates": Feature((2, 5, 0), in_lite=False),
+    "add_field": Feature((2, 6, 0), in_lite=False),
+    "partial_update": Feature((2, 6, 2), in_lite=True),
+    "namespaces": Feature((2, 6, 2), in_lite=False),
+    "refuses_repeated_keys": Feature((2, 6, 8), in_lite=False),
+    "truncate": Feature((2, 6, 11), in_lite=True),
+    "field_ops": Feature((2, 6, 17), in_lite=False),
+}
+
+NEWEST = (99, 0, 0)
+
+
+def release_of(version):
+    """A version that names no release, such as `master-…`, is a build of the newest source."""
+    found = re.search(r"(\d+)\.(\d+)(?:\.(\d+))?", version)
+    return tuple(int(number or 0) for number in found.groups()) if found else NEWEST
+
+
+def has(version, name):
+    feature = FEATURES[name]
+    if version.startswith("milvus_lite"):
+        return feature.in_lite
+    return release_of(version) >= feature.since
