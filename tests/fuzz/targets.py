@@ -10,6 +10,8 @@ from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.milvus.filters import check, literals
 from milvus_queue.store import export
 from roll_journal import Damaged, Record, UnknownFormat, commit
+from tests.support.samples import numbered_schema
+from tests.support.schemas import schema_of
 
 
 def _frames(pieces):
@@ -61,14 +63,17 @@ def stored_commit(data):
                 commit.record(value, found, starts, place)
 
 
+NUMBERED = schema_of(numbered_schema())
+
+
 def expression(data):
     text = data.decode(errors="replace")
     with suppress(InvalidWrite):
         literals.fill_templates(text, {"a": 1, "b": ["x"]})
     with suppress(InvalidWrite):
-        check.check_filter(text, {"id", "x"})
+        check.check_filter(text, NUMBERED)
     if (keys := literals.parse_keys(text, "id")) is not None:
-        check.check_filter(text, {"id"})
+        check.check_filter(text, None)
         assert literals.parse_keys(literals.keys_filter("id", keys), "id") == keys
 
 

@@ -1,18 +1,31 @@
 """Delete expressions. Above all, a filter that Milvus would take must never be refused."""
 
+import time
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from milvus_lite.search.filter import FilterError, parse_expr
+from pymilvus import CollectionSchema, DataType, FieldSchema
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.milvus.filters.check import check_filter
 from milvus_queue.milvus.filters.literals import fill_templates, keys_filter, parse_keys
 from tests.fuzz import targets
+from tests.support.schemas import schema_of
 
-FIELDS = {"id", "x", "text", "meta", "tags", "seen", "place", "chunks", "iso", "interval", "Not"}
+FIELDS = {
+    "id": {"dtype": DataType.VARCHAR, "max_length": 9, "is_primary": True},
+    "text": {"dtype": DataType.VARCHAR, "max_length": 9},
+    "meta": {"dtype": DataType.JSON},
+    "tags": {"dtype": DataType.ARRAY, "element_type": DataType.INT64, "max_capacity": 4},
+    "seen": {"dtype": DataType.TIMESTAMPTZ},
+    "place": {"dtype": DataType.GEOMETRY},
+    "vector": {"dtype": DataType.FLOAT_VECTOR, "dim": 4},
+    **{name: {"dtype": DataType.INT64} for name in ("x", "chunks", "iso", "interval", "Not")},
+}
+SCHEMA = schema_of(CollectionSchema([FieldSchema(name, **more) for name, more in FIELDS.items()]))
 
 TAKEN = [
     "x > 0 AND x < 9 OR NOT (x == 4) && !(x != 5) || x >= -2",
@@ -40,6 +53,10 @@ TAKEN = [
     "iso == 400 or iso in [100] or 5 < iso",
     "interval - 1 > 0 and interval in [1] and 3 < interval",
     "Not == 1 or Not not in [2]",
+    "x == 1.5 or x in [1.0] or not x == 1",  # Lite takes these
+    "tags[0] == 'a' or array_contains(tags, 'a')",
+    " or ".join(["x == 1"] * 5000),
+    "x + " * 500 + "1 > 0",
     "\tx\n==\r\n1 ",
 ]
 REFUSED = [
@@ -56,19 +73,30 @@ REFUSED = [
     "x == 1; drop",
     "nowhere == 1",
     "x in [nowhere]",
+    "x in ['1']",
+    "x in [1, 'a']",
+    "id in [1]",
+    "x == 'a'",
+    "x > 0 and not (text < 5 or text_match(text, 'a'))",
+    "x == true",
+    "x like 'a%'",
+    "vector == 1",
+    "x",
+    "x + 1",
+    "x > 0 and 'a'",
     "(" * 201 + "x" + ")" * 201,
 ]
 
 
-@pytest.mark.parametrize("text", TAKEN)
+@pytest.mark.parametrize("text", TAKEN, ids=lambda text: text[:20])
 def test_a_filter_in_any_release_of_the_grammar_is_accepted(text):
-    check_filter(text, FIELDS)
+    check_filter(text, SCHEMA)
 
 
 @pytest.mark.parametrize("text", REFUSED, ids=lambda text: text[:20])
 def test_a_filter_that_cannot_parse_is_refused(text):
     with pytest.raises(InvalidWrite, match="cannot parse the filter"):
-        check_filter(text, FIELDS)
+        check_filter(text, SCHEMA)
 
 
 def shaped(forms, *parts):
@@ -78,7 +106,7 @@ def shaped(forms, *parts):
 BINARY = [*"+-*/%&|^<>", "**", "<<", ">>", "<=", ">=", "==", "!=", "&&", "||", "and", "OR", "in"]
 ATOMS = st.sampled_from(
     [*sorted(FIELDS), "0", "1.5e3", "0xfE", "true", "'a'", '"\\""', "[]", "$meta", 'meta["k"][0]']
-) | st.sampled_from(TAKEN).map("({})".format)
+) | st.sampled_from([text for text in TAKEN if len(text) < 200]).map("({})".format)
 GRAMMATICAL = st.recursive(
     ATOMS,
     lambda inner: (
@@ -95,7 +123,9 @@ def test_whatever_the_grammar_derives_is_accepted(fuzzing):
     @fuzzing
     @given(GRAMMATICAL)
     def check(text):
-        check_filter(text, FIELDS)
+        check_filter(text, None)
+        with suppress(InvalidWrite):
+            check_filter(text, SCHEMA)
 
     check()
 
@@ -122,7 +152,7 @@ def test_any_keys_survive_being_written_as_a_filter(fuzzing):
         assert parse_keys(text, "id") == keys
         assert parse_keys(fill_templates("id in {keys}", {"keys": keys}), "id") == keys
         assert fill_templates(text, {"a": 1}) == text
-        check_filter(text, {"id"})
+        check_filter(text, None)
 
     check()
 
@@ -137,3 +167,17 @@ def test_a_filter_in_any_doubt_is_not_taken_for_keys(text):
 def test_a_huge_filter_takes_time_in_proportion_to_its_size(unit):
     for start in ("id in [", 'id in ["'):
         targets.expression((start + unit * 300_000 + "?").encode())
+
+
+@pytest.mark.parametrize("key", ["7", "'7'", '"\\""', "0.5"])
+@pytest.mark.parametrize("count", [100_000, 10_000_000])
+def test_a_huge_list_is_checked_quickly(key, count):
+    text = f"meta['k'] in [{f'{key},' * count}]"
+    started = time.process_time()
+    check_filter(text, SCHEMA)
+    assert time.process_time() - started < 1
+
+
+def test_the_types_of_a_long_list_are_still_checked():
+    with pytest.raises(InvalidWrite, match="the integer field 'x' cannot be compared with '0'"):
+        check_filter(keys_filter("x", map(str, range(100_000))), SCHEMA)

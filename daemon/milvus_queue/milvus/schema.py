@@ -1,6 +1,7 @@
 """A collection's schema, as the checks and the columns need it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
@@ -38,6 +39,7 @@ class Field:
     data_type: int
     type: FieldType
     optional: bool  # nullable, or with a default
+    default: Any = None  # what Milvus stores in place of a null
 
 
 class Schema:
@@ -77,7 +79,8 @@ def _field(declared: Message) -> Field:
     nullable = getattr(declared, "nullable", False)
     if isinstance(declared, proto.schema.FieldSchema):
         optional = nullable or declared.HasField("default_value")
-        return Field(declared.name, declared.data_type, _type(declared), optional)
+        default = next((value for _, value in declared.default_value.ListFields()), None)
+        return Field(declared.name, declared.data_type, _type(declared), optional, default)
     if nullable:
         raise Unsupported(declared.name)
     members = {nested.member_name(member.name): _array(member) for member in declared.fields}

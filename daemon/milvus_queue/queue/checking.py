@@ -135,5 +135,4 @@ class Checker:
             except Fault as fault:
                 if fault.outcome == Outcome.ROW:
                     raise InvalidWrite.at(f"Milvus refuses the filter: {fault.reason}") from None
-        closed = collection and not (collection.schema.dynamic or collection.schema.unsupported)
-        check_filter(text, collection.schema.fields if collection and closed else None)
+        check_filter(text, collection.schema if collection else None)

@@ -1,0 +1,47 @@
+"""The values of a filter's literals."""
+
+import re
+from typing import Any
+
+import msgspec
+from lark import Token
+
+from milvus_queue.milvus.filters.outcomes import UNKNOWN
+
+_PLAIN_STRING = re.compile(r""""([^"]*+)"|'([^']*+)'""")
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
+_ESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
+# Some releases cut a Han character of more than 16 bits short as they parse it.
+_MISREAD = re.compile("[\U00016fe0-\U00016fff\U00020000-\U0003ffff]")
+_DECIMAL = re.compile(r"0|[1-9][0-9]{0,18}")  # a leading zero means octal, except to Lite
+_FRACTION = re.compile(r"[0-9]*+(?=[.eE])\.?[0-9]*+(?:[eE][+-]?[0-9]++)?")
+
+
+def constant(token: Token) -> Any:
+    """UNKNOWN for a literal that servers read differently, and for any other token."""
+    text = token.value
+    if token.type == "NUMBER":
+        if _DECIMAL.fullmatch(text):
+            return in_range(int(text))
+        return in_range(float(text)) if _FRACTION.fullmatch(text) else UNKNOWN
+    if token.type == "INTEGERS":
+        return msgspec.json.decode("".join(text.split()).replace(",]", "]"))
+    if token.type == "NAME":
+        return {"true": True, "false": False}.get(text.lower(), UNKNOWN)
+    if _MISREAD.search(text):
+        return UNKNOWN
+    if token.type == "STRINGS":
+        return [double or single for double, single in _PLAIN_STRING.findall(text)]
+    return _string(text) if token.type == "STRING" and text[0] in "\"'" else UNKNOWN
+
+
+def in_range(number: float) -> Any:
+    """UNKNOWN for a number that overflows in Milvus."""
+    return number if abs(number) < (1 << 63 if type(number) is int else 1e308) else UNKNOWN
+
+
+def _string(text: str) -> Any:
+    try:
+        return _ESCAPE.sub(lambda m: _ESCAPED.get(m[1]) or chr(int(m[1][1:], 16)), text[1:-1])
+    except ValueError:
+        return UNKNOWN
