@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-full lint soak bench demo
+.PHONY: run test test-full test-frameworks lint soak bench demo
 
 run: .venv/.base
 	@exec $(BIN)/milvus-queue serve $(ARGS)
@@ -16,6 +16,9 @@ test: .venv/.test
 test-full: .venv/.test
 	$(if $(MILVUS_URI),,$(BIN)/python -m tests.support.full --run) \
 		$(BIN)/pytest -n 4 -m 'full and not soak' --timeout 600 $(ARGS)
+
+test-frameworks: .venv/.test .venv/frameworks/pymilvus26/.built .venv/frameworks/pymilvus30/.built
+	$(BIN)/pytest -n 4 -m frameworks --timeout 900 $(ARGS)
 
 soak: .venv/.test
 	$(BIN)/pytest -m 'soak and not full' --timeout 0 -s $(ARGS)
@@ -35,4 +38,10 @@ $(BIN)/python:
 # One stamp for each group of dependencies, so that a target installs only what it needs.
 .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.$(if $(filter base,$*),,[$*])'
+	@touch $@
+
+# The frameworks pin different releases of pymilvus, so each release has an environment of its own.
+.venv/frameworks/%/.built: tests/frameworks/environments/%.txt | $(BIN)/python
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
 	@touch $@

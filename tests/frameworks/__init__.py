@@ -1,0 +1,1 @@
+"""Unchanged SDKs and frameworks under faults, directly and through the port. See `harness`."""

@@ -1,0 +1,35 @@
+"""With the argument `auto_id`, the documents have no ids and Milvus makes them."""
+
+import sys
+
+from langchain_core.documents import Document
+from langchain_milvus import Milvus
+
+from tests.frameworks.programs import serve
+from tests.frameworks.programs.langchain_fakes import Embedder
+
+AUTO_ID = "auto_id" in sys.argv
+
+
+class Program:
+    def start(self, uri):
+        self.store = Milvus(Embedder(), connection_args={"uri": uri}, auto_id=AUTO_ID)
+
+    def add(self, subject, text):
+        document = Document(text, metadata={"source": subject})
+        self.store.add_documents([document], **({} if AUTO_ID else {"ids": [subject]}))
+
+    def replace(self, subject, text):
+        self.store.delete(expr=f'source == "{subject}"')
+        self.add(subject, text)
+
+    def remove(self, subject):
+        which = {"expr": f'source == "{subject}"'} if AUTO_ID else {"ids": [subject]}
+        if not self.store.delete(**which):
+            raise RuntimeError("LangChain logged a failure")
+
+    def look(self):
+        return [found.page_content for found in self.store.similarity_search("drinks", k=10)]
+
+
+serve(Program())
