@@ -5,8 +5,9 @@ import os
 import socket
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, Self, TypeAlias, TypeVar
+from weakref import WeakValueDictionary
 
 from milvus_queue.client.methods import Methods, Result
 from milvus_queue.client.protocol import RETRY_S, Address, Call, Exchange, Plan, Session, advance
@@ -16,7 +17,9 @@ from milvus_queue.core.answers import Receipt
 T = TypeVar("T")
 Later: TypeAlias = Coroutine[Any, Any, T]
 
-MAX_CONNECTIONS = 64  # for writes, and as many for the rest, so that waits never block a write
+# Each kind of call has connections of its own, so calls that wait never hold up the others.
+MAX_CONNECTIONS = 64  # for one kind of call; for waits and for reads, for one collection
+MAX_WAITING = 256  # for waits and for reads, over all collections
 
 
 class _Stream(asyncio.Protocol):
@@ -97,7 +100,7 @@ class AsyncClient(Methods[Later[Receipt], Later[Result], Later[dict[str, Any]], 
     def _open(self) -> None:
         self._owner: object = None
         self._idle: list[_Connection] = []
-        self._slots: list[asyncio.Semaphore] = []
+        self._limits: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
 
     async def _run(self, plan: Plan) -> Any:
         step = advance(plan)
@@ -108,17 +111,42 @@ class AsyncClient(Methods[Later[Receipt], Later[Result], Later[dict[str, Any]], 
     async def _exchange(self, call: Call) -> wire.Frame:
         if self._owner != (owner := (os.getpid(), asyncio.get_running_loop())):
             self._owner, self._idle = owner, []  # connections belong to one loop of one process
-            self._slots = [asyncio.Semaphore(MAX_CONNECTIONS) for _ in range(2)]
+            self._limits.clear()
+            self._writes = asyncio.Semaphore(MAX_CONNECTIONS)
+            self._prompt_calls = asyncio.Semaphore(MAX_CONNECTIONS)
         started = time.monotonic()
-        async with self._slots[call.name == "write"]:
-            connection = self._idle.pop() if self._idle else _Connection(self._address)
-            try:
-                frame = await connection.exchange(call, self.timeout, started)
-            except BaseException:
-                connection.close()  # its answer may still come, and must not be taken for the next
-                raise
-            self._idle.append(connection)
-            return frame
+        if call.wait_s is not None:
+            async with AsyncExitStack() as held:
+                if await self._take_waiting_slot(call, held):
+                    return await self._send(call, started)
+            # Its time ran out behind other calls. The daemon still answers it, with no wait.
+            call, started = call._replace(wait_s=0.0), time.monotonic()
+        async with self._writes if call.name == "write" else self._prompt_calls:
+            return await self._send(call, started)
+
+    async def _take_waiting_slot(self, call: Call, held: AsyncExitStack) -> bool:
+        """Whether a call that may wait got a connection before its time ran out."""
+        collection = str(call.arguments.get("lane") or call.arguments.get("collection"))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(call.wait_s):
+                for key, most in (
+                    ((call.name, collection), MAX_CONNECTIONS),
+                    (call.name, MAX_WAITING),
+                ):
+                    limit = self._limits.setdefault(key, asyncio.Semaphore(most))
+                    await held.enter_async_context(limit)
+                return True
+        return False
+
+    async def _send(self, call: Call, started: float) -> wire.Frame:
+        connection = self._idle.pop() if self._idle else _Connection(self._address)
+        try:
+            frame = await connection.exchange(call, self.timeout, started)
+        except BaseException:
+            connection.close()  # its answer may still come, and must not be taken for the next
+            raise
+        self._idle.append(connection)
+        return frame
 
     async def close(self) -> None:
         while self._idle:

@@ -1,7 +1,9 @@
 """The client for threads and plain code."""
 
 import os
+import select
 import socket
+import struct
 import time
 from contextlib import suppress
 from typing import Any, Self
@@ -22,6 +24,10 @@ from milvus_queue.core.answers import Receipt
 
 _JOIN_BYTES = 64 << 10  # a payload under this is copied behind its head, to save a system call
 _SEND_BUFFER_BYTES = 4 << 20
+# The socket blocks in the kernel for this long, which is enough for most calls and spares them the
+# `poll` that `settimeout` puts before each send and receive. Only a slower call goes on to poll.
+_BLOCK_TIMEVAL = struct.pack("ll", 0, 20_000)
+_LONGEST_POLL_S = 3600  # `poll` overflows on a timeout of weeks
 
 
 class _Connection:
@@ -43,24 +49,30 @@ class _Connection:
 
     def _try(self, exchange: Exchange, payload: bytes) -> wire.Frame:
         head = exchange.head()
-        link = self._socket or self._connect(exchange)
-        link.settimeout(exchange.remaining_s())
+        link = self._socket or self._connect()
         with suppress(ConnectionError):  # the daemon may have said why it hung up
             for piece in (head + payload,) if len(payload) < _JOIN_BYTES else (head, payload):
-                link.sendall(piece)
+                _send(link, piece, exchange)
             exchange.sent = True
         while not (frame := self._frames.take()):
-            if not (data := link.recv(RECEIVE_BYTES if self._frames.held else 4096)):
+            try:
+                data = link.recv(RECEIVE_BYTES if self._frames.held else 4096)
+            except BlockingIOError:
+                _poll(link, select.POLLIN, exchange)
+                continue
+            if not data:
                 raise ConnectionResetError("it closed the connection")
             self._frames.feed(data)
         return frame
 
-    def _connect(self, exchange: Exchange) -> socket.socket:
+    def _connect(self) -> socket.socket:
         path = self._address.path
         self._socket = link = socket.socket(socket.AF_UNIX)
         self._frames = wire.FrameReader(wire.REPLY_BYTES)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-        link.settimeout(exchange.remaining_s())
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _BLOCK_TIMEVAL)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _BLOCK_TIMEVAL)
+        link.setblocking(True)  # whatever `socket.setdefaulttimeout` says
         link.connect(path)
         self._address.reached(path)
         return link
@@ -69,6 +81,26 @@ class _Connection:
         if self._socket:
             self._socket.close()
             self._socket = None
+
+
+def _send(link: socket.socket, data: bytes | memoryview, exchange: Exchange) -> None:
+    while True:
+        try:
+            sent = link.send(data)
+        except BlockingIOError:
+            sent = 0
+        if sent == len(data):
+            return
+        data = memoryview(data)[sent:]
+        _poll(link, select.POLLOUT, exchange)
+
+
+def _poll(link: socket.socket, event: int, exchange: Exchange) -> None:
+    """Wait until the socket is ready. Raises `TimeoutError` at the call's deadline."""
+    poller = select.poll()
+    poller.register(link, event)
+    while not poller.poll(min(exchange.remaining_s(), _LONGEST_POLL_S) * 1000):
+        pass
 
 
 class Client(Methods[Receipt, Result, dict[str, Any], None]):
