@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Key
 
@@ -22,13 +23,22 @@ _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 # Only these four: Lite refuses most other escapes, and every server takes raw UTF-8.
 _ESCAPED = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
+_WIDE_HAN = re.compile(r"[\U00016fe0-\U00016fff\U00020000-\U0003ffff]")
+_INT64_MIN = str(-(1 << 63))
+_RESPELT = re.compile(
+    rf"""\w\[(?:{STRING})\](?:\[(?:{STRING}|[0-9]++)\])*+  # a path into JSON, which has no escapes
+    | \]\[(?:{STRING})\] | \b[rR](?:{STRING})              # and neither has a raw string
+    | (?P<text>{STRING}) | {UNCLOSED}
+    | (?P<least>(?<=[\[,=<>(])\s*+{_INT64_MIN}(?![\w.]))""",
+    re.VERBOSE,
+)
 
 
-def literal(value: Any) -> str:
+def literal(value: Any, depth: int = 0) -> str:
     if type(value) is str:
         return f'"{value.translate(_ESCAPED)}"'
-    if type(value) is list and not any(type(v) is list and list in map(type, v) for v in value):
-        return f"[{','.join(map(literal, value))}]"
+    if type(value) is list and depth < limits.JSON_DEPTH:
+        return f"[{','.join([literal(item, depth + 1) for item in value])}]"
     if type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return str(value).lower()
     raise InvalidWrite.at(f"a filter cannot hold {value!r:.80}; use text, finite numbers or lists")
@@ -36,6 +46,23 @@ def literal(value: Any) -> str:
 
 def keys_filter(field: str, keys: Iterable[Key]) -> str:
     return f"{field} in [{','.join(map(literal, keys))}]"
+
+
+def respell_for_full_milvus(text: str) -> str:
+    """The same filter, with the two kinds of literal that full Milvus misreads spelt another way.
+
+    Its parser turns each Han character into a `\\u` escape, which keeps only 16 bits. And it reads
+    a number before the sign, so the least Int64 overflows. Lite refuses both of the new spellings.
+    """
+    if _INT64_MIN not in text and (text.isascii() or not _WIDE_HAN.search(text)):
+        return text
+
+    def respell(token: re.Match[str]) -> str:
+        if token.lastgroup == "text":
+            return _WIDE_HAN.sub(lambda han: f"\\U{ord(han[0]):08x}", token[0])
+        return f"({1 - (1 << 63)}-1)" if token.lastgroup == "least" else token[0]
+
+    return _RESPELT.sub(respell, text)
 
 
 def parse_keys(text: str, field: str) -> list[Key] | None:
