@@ -25,7 +25,7 @@ BAD_VALUES = [
     ("id", True, "must be an integer"),
     ("id", 1 << 63, "must be from"),
     ("id", 1 << 70, "64 bits"),
-    ("flag", 1, "true or false"),
+    ("flag", 2, "true or false"),
     ("int8", 128, "-128 to 127"),
     ("int16", -32_769, "must be from"),
     ("int32", 1.0, "must be an integer"),
@@ -35,7 +35,7 @@ BAD_VALUES = [
     ("text", b"raw", "must be a string"),
     ("text", "\ud800", "surrogate"),
     ("text", MISSING, "missing"),
-    ("doc", {"n": math.inf}, "infinity"),
+    ("doc", {"n": {1: "a", "1": "b"}}, "two keys"),
     ("doc", {1: "a"}, "strings as keys"),
     ("doc", {"raw": b"x"}, "bytes"),
     ("doc", "{broken", "valid JSON"),
@@ -65,7 +65,7 @@ BAD_VALUES = [
     ("sparse", [[1, 1.0], [1, 2.0]], "twice"),
     ("chunks", [{"label": "a"}], "label, embedding"),
     ("chunks", [{"label": "a", "embedding": [1.0]}], "dimension 4, not 1"),
-    ("extra", math.nan, "NaN"),
+    ("extra", b"raw", "bytes"),
     ("$meta", {}, "leave it out"),
 ]
 

@@ -72,7 +72,7 @@ def check_write(collection: Collection, server: Server, write: Write) -> bool:
         if not field.type.sound([row.get(name) for row in rows]):
             changed |= _check_each(field, rows, op in WHOLE_ROW_OPS or name == schema.key)
     if not schema.input_names.issuperset(set().union(*rows)):
-        _check_undeclared(schema, rows)
+        changed |= _check_undeclared(schema, rows)
     if op == Op.PARTIAL_UPSERT or (op != Op.INSERT and is_once(schema, write)):
         _check_unfolded(schema, write)
     return changed
@@ -94,13 +94,28 @@ def _check_partition(collection: Collection, partition: str) -> None:
 
 def _check_options(collection: Collection, write: Write) -> None:
     deletes = write.op in DELETE_OPS
-    for option, value in (("namespace", write.namespace), ("field_ops", write.field_ops)):
-        if value is not None and not proto.has_option("Delete" if deletes else "Upsert", option):
+    if write.field_ops:
+        _check_field_ops(collection.schema, write, write.field_ops)
+    for option, used in (
+        ("namespace", write.namespace is not None),
+        ("field_ops", write.field_ops),
+    ):
+        if used and not proto.has_option("Delete" if deletes else "Upsert", option):
             raise InvalidWrite.at(f"{option} on this write needs a newer pymilvus in the daemon")
     if write.namespace is not None and not collection.schema.namespaces:
         raise InvalidWrite.at(f"{collection.lane} has no namespaces, so name none")
     if write.namespace is None and collection.schema.namespaces and not deletes:
         raise InvalidWrite.at(f"{collection.lane} has namespaces, so name one")
+
+
+def _check_field_ops(schema: Schema, write: Write, field_ops: dict[str, str]) -> None:
+    for name, field_op in field_ops.items():
+        field = schema.fields.get(name)
+        is_array = field is not None and isinstance(field.type, Array)
+        partial = write.op in (Op.UPDATE, Op.PARTIAL_UPSERT)
+        if not (field_op in FIELD_OPS and is_array and partial and name in write.items[0]):
+            rule = "field_ops takes array_append or array_remove, for an array in an update's rows"
+            raise InvalidWrite.at(rule, field=name)
 
 
 def _check_ids(schema: Schema, ids: list[Any]) -> None:
@@ -129,11 +144,12 @@ def _check_each(field: Field, rows: list[Row], required: bool) -> bool:
     return changed
 
 
-def _check_undeclared(schema: Schema, rows: list[Row]) -> None:
+def _check_undeclared(schema: Schema, rows: list[Row]) -> bool:
     extras = dynamic_values(schema, rows)
     reserved = {*schema.outputs, DYNAMIC}
     if schema.dynamic and reserved.isdisjoint(set().union(*extras)) and _JSON.sound(extras):
-        return
+        return False
+    changed = False
     for row, extra in enumerate(extras):
         for name, value in extra.items():
             try:
@@ -141,13 +157,16 @@ def _check_undeclared(schema: Schema, rows: list[Row]) -> None:
                     raise Broken("is computed by Milvus; leave it out")
                 if not schema.dynamic:
                     raise Broken("is not in the schema, and dynamic fields are off")
-                _JSON.check({name: value})
+                stored = _JSON.check({name: value})[name]
             except Broken as rule:
                 raise InvalidWrite.at(str(rule), row, str(name)) from None
+            rows[row][name] = extra[name] = stored
+            changed |= stored is not value
         try:
             _JSON.check(extra)
         except Broken as rule:
             raise InvalidWrite.at(f"with all dynamic fields, {rule}", row, DYNAMIC) from None
+    return changed
 
 
 def _check_unfolded(schema: Schema, write: Write) -> None:
@@ -159,11 +178,5 @@ def _check_unfolded(schema: Schema, write: Write) -> None:
         if row[schema.key] in seen:
             raise InvalidWrite.at("repeats an earlier row's key in this call", place, schema.key)
         seen.add(row[schema.key])
-        if uniform and row.keys() != rows[0].keys():
+        if uniform and not schema.input_names.isdisjoint(row.keys() ^ rows[0].keys()):
             raise InvalidWrite.at("needs the same fields as the first row of this call", place)
-    for name, field_op in (write.field_ops or {}).items():
-        field = schema.fields.get(name)
-        is_array = field is not None and isinstance(field.type, Array) and name in rows[0]
-        if field_op not in FIELD_OPS or not is_array or write.op == Op.UPSERT:
-            rule = "field_ops takes array_append or array_remove, for an array in an update's rows"
-            raise InvalidWrite.at(rule, field=name)

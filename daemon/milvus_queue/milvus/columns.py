@@ -26,7 +26,7 @@ def dynamic_values(schema: Schema, rows: list[Row]) -> list[Row]:
 
 
 def write_columns(columns: Message, schema: Schema, rows: list[Row], *, partial: bool) -> None:
-    """Fill a request's `fields_data` from checked rows. Partial rows have the same fields."""
+    """Fill a request's `fields_data` from checked rows. Partial rows share declared fields."""
     for field in schema.inputs:
         name = field.name
         if name not in rows[0] and (partial or not field.optional):
@@ -37,11 +37,10 @@ def write_columns(columns: Message, schema: Schema, rows: list[Row], *, partial:
             column.valid_data.extend(value is not None for value in values)
             values = [value for value in values if value is not None]
         field.type.write(getattr(column, field.type.slot), values)
+    # Even a partial row with no dynamic keys has this column: Milvus needs it to insert a new key.
     if schema.dynamic:
-        extras = dynamic_values(schema, rows)
-        if not partial or extras[0]:
-            column = columns.add(field_name=DYNAMIC, type=_DYNAMIC.data_type, is_dynamic=True)
-            _DYNAMIC.type.write(column.scalars, extras)
+        column = columns.add(field_name=DYNAMIC, type=_DYNAMIC.data_type, is_dynamic=True)
+        _DYNAMIC.type.write(column.scalars, dynamic_values(schema, rows))
 
 
 def read_columns(

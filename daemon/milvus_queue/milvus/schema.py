@@ -6,7 +6,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from milvus_queue.milvus import proto
-from milvus_queue.milvus.fields import nested, scalars, vectors
+from milvus_queue.milvus.fields import nested, notations, scalars, vectors
 from milvus_queue.milvus.fields.base import FieldType, Unsupported
 from milvus_queue.milvus.proto import Message
 
@@ -25,10 +25,15 @@ _PLAIN: dict[str, FieldType] = {
     "Float": scalars.Float(32),
     "Double": scalars.Float(64),
     "Text": scalars.Text(),
-    "Timestamptz": scalars.Timestamp(),
-    "Geometry": scalars.Geometry(),
+    "Timestamptz": notations.Timestamp(),
+    "Geometry": notations.Geometry(),
     "JSON": nested.Json(),
     "SparseFloatVector": vectors.Sparse(),
+}
+# Milvus does not look for NaN or infinity inside an array.
+_FLOAT_ELEMENTS = {
+    "Float": scalars.Float(32, only_finite=False),
+    "Double": scalars.Float(64, only_finite=False),
 }
 _TYPE_NAMES = {number: name for name, number in proto.schema.DataType.items()}
 
@@ -72,6 +77,7 @@ class Schema:
             if isinstance(field.type, vectors.Vector)
         }
         self.float_vectors = tuple(name for name, e in self.vectors.items() if e == "float32")
+        self.kinds = {field.name: field.type.kind for field in self.inputs}
         self.fingerprint = xxh3_64_intdigest(declared.SerializeToString(deterministic=True)) or 1
 
 
@@ -89,6 +95,8 @@ def _field(declared: Message) -> Field:
 
 def _type(declared: Message, data_type: int | None = None) -> FieldType:
     name = _TYPE_NAMES.get(data_type or declared.data_type, "")
+    if data_type and name in _FLOAT_ELEMENTS:
+        return _FLOAT_ELEMENTS[name]
     if name in _PLAIN:
         return _PLAIN[name]
     if name in _DENSE:

@@ -26,10 +26,12 @@ def check_scalars(field, values):
                 f"length of varchar field {field.name} exceeds max length, "
                 f"length: {longest}, max length: {field.max_length}"
             )
-    elif field.type in INTEGER_RANGES:
-        if not all(value in INTEGER_RANGES[field.type] for value in values):
-            raise Refusal(f"a value of field {field.name} is out of range")
-    elif field.type in (types.Float, types.Double) and not all(map(math.isfinite, values)):
+    allowed = INTEGER_RANGES.get(field.type)
+    if allowed and not all(value in allowed for value in values):
+        raise Refusal(f"a value of field {field.name} is out of range")
+    # Milvus's `checkArrayElement` does not look at the value of a float.
+    is_lone_float = field.type in (types.Float, types.Double) and not field.element_type
+    if is_lone_float and not all(map(math.isfinite, values)):
         raise _not_finite(field)
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from milvus_queue.core import kinds
 from milvus_queue.milvus.proto import Message
 
 
@@ -22,6 +23,7 @@ class FieldType(ABC):
     """Values are stored in one canonical form, which `check` gives and leaves unchanged."""
 
     slot = "scalars"  # the part of a FieldData that holds its column
+    kind: kinds.Kind = kinds.PLAIN
 
     def sound(self, values: list[Any]) -> bool:
         """A shortcut over a whole column: True only if `check` would return each as it is."""

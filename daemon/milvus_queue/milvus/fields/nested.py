@@ -1,10 +1,12 @@
 """JSON, arrays, and arrays of structs."""
 
+import json
+import math
 from typing import Any
 
 import msgspec
 
-from milvus_queue.core import limits
+from milvus_queue.core import kinds, limits
 from milvus_queue.milvus.fields.base import Broken, FieldType, wrong_type
 from milvus_queue.milvus.fields.scalars import Scalar
 from milvus_queue.milvus.proto import Message, schema
@@ -23,10 +25,42 @@ def too_deep(value: Any) -> bool:
     return True
 
 
+def _check_depth(value: Any) -> None:
+    if too_deep(value):
+        raise Broken(f"is nested more than {limits.JSON_DEPTH} deep")
+
+
+def _check_size(text: bytes) -> None:
+    if len(text) > limits.JSON_BYTES:
+        raise Broken(f"is {len(text)} bytes as JSON, over the limit of {limits.JSON_BYTES}")
+
+
+def _as_pymilvus_stores(value: Any) -> Any:
+    """NaN and infinity become null, and a key that is a number, a boolean or None becomes text."""
+    if type(value) is dict:
+        stored = {_key_text(key): _as_pymilvus_stores(item) for key, item in value.items()}
+        if len(stored) < len(value):
+            raise Broken("has two keys that are the same once they are strings")
+        return stored
+    if type(value) is list:
+        return [*map(_as_pymilvus_stores, value)]
+    if type(value) is bytes:
+        raise Broken("must be JSON, which cannot hold bytes")
+    return None if type(value) is float and not math.isfinite(value) else value
+
+
+def _key_text(key: Any) -> str:
+    try:
+        return key if type(key) is str else json.dumps(key, allow_nan=False)
+    except (TypeError, ValueError):
+        raise Broken(f"must be JSON, which cannot have {key!r:.40} as a key") from None
+
+
 class Json(Scalar):
     """As in pymilvus, a string is JSON text. Any other value stands for itself."""
 
     array = "json_data"
+    kind = kinds.JSON
 
     def sound(self, values: list[Any]) -> bool:
         if set(map(type, values)) != {dict}:
@@ -44,23 +78,21 @@ class Json(Scalar):
         return exact and shallow and longest <= limits.JSON_BYTES
 
     def check(self, value: Any) -> Any:
-        if too_deep(value):
-            raise Broken(f"is nested more than {limits.JSON_DEPTH} deep")
-        try:
-            text = value.encode() if type(value) is str else _encode(value)
-            parsed = _decode(text) if len(text) <= limits.JSON_BYTES else value
-            exact = not too_deep(parsed) if type(value) is str else parsed == value
-        except _NOT_JSON:
-            exact = False
-        if not exact:
-            raise Broken(
-                "must be valid JSON text, when given as a string"
-                if type(value) is str
-                else "must be JSON: no NaN, infinity or bytes, and only strings as keys"
-            )
-        if len(text) > limits.JSON_BYTES:
-            raise Broken(f"is {len(text)} bytes as JSON, over the limit of {limits.JSON_BYTES}")
-        return value
+        if type(value) is str:
+            _check_size(text := value.encode())
+            try:
+                _check_depth(_decode(text))
+            except _NOT_JSON:
+                raise Broken("must be valid JSON text, when given as a string") from None
+            return value
+        _check_depth(value)
+        if type(value) is dict and not set(map(type, value)) <= {str}:
+            raise Broken("must have only strings as keys, at its top level")
+        stored = _as_pymilvus_stores(value)
+        _check_size(_encode(stored))
+        if stored is None:
+            return "null"  # JSON's null, since None would be the field's
+        return value if stored == value else stored
 
     def write(self, column: Message, values: list[Any]) -> None:
         super().write(column, [v.encode() if type(v) is str else _encode(v) for v in values])
@@ -88,7 +120,7 @@ class Array(FieldType):
 
     def __init__(self, element: FieldType, element_type: int, capacity: int) -> None:
         self.element, self.element_type, self.capacity = element, element_type, capacity
-        self.slot = element.slot
+        self.slot, self.kind = element.slot, [element.kind]
         self.array = "array_data" if self.slot == "scalars" else "vector_array"
 
     def check(self, value: Any) -> Any:
@@ -125,6 +157,7 @@ class Structs(FieldType):
 
     def __init__(self, members: dict[str, Array]) -> None:
         self.members = members
+        self.kind = [{name: member.element.kind for name, member in members.items()}]
 
     def check(self, value: Any) -> Any:
         names = self.members.keys()

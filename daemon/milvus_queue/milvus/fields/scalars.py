@@ -1,17 +1,11 @@
 """Booleans, numbers and text."""
 
 import math
-import re
-from datetime import datetime
 from typing import Any
 
-from milvus_queue.milvus.fields.base import Broken, FieldType, Unsupported, wrong_type
+from milvus_queue.core import kinds
+from milvus_queue.milvus.fields.base import Broken, FieldType, wrong_type
 from milvus_queue.milvus.proto import Message
-
-_WKT = re.compile(
-    r"\s*(MULTI)?(POINT|LINESTRING|POLYGON|GEOMETRYCOLLECTION)\s*(Z|M|ZM)?\s*(EMPTY|\(.*\))\s*",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class Scalar(FieldType):
@@ -37,12 +31,14 @@ class Bool(Scalar):
         return set(map(type, values)) == {bool}
 
     def check(self, value: Any) -> Any:
-        if type(value) is not bool:
-            raise wrong_type("true or false", value)
-        return value
+        if type(value) not in (bool, int) or value not in (0, 1):
+            raise Broken(f"must be true or false (or 1 or 0), not {value!r:.40}")
+        return bool(value)
 
 
 class Integer(Scalar):
+    kind = kinds.INTEGER
+
     def __init__(self, bits: int) -> None:
         self.array = "long_data" if bits == 64 else "int_data"
         self.least, self.most = -(1 << bits - 1), (1 << bits - 1) - 1
@@ -60,17 +56,23 @@ class Integer(Scalar):
 
 
 class Float(Scalar):
-    def __init__(self, bits: int) -> None:
+    kind = kinds.FLOAT
+
+    def __init__(self, bits: int, *, only_finite: bool = True) -> None:
+        self.only_finite = only_finite
         self.array = "double_data" if bits == 64 else "float_data"
-        self.most = math.nextafter(math.inf, 0) if bits == 64 else 3.4028234663852886e38
+        # The largest double that does not become infinite when it is rounded to this type.
+        self.most = math.nextafter(math.inf if bits == 64 else 2.0**128 - 2.0**103, 0)
 
     def sound(self, values: list[Any]) -> bool:
         return set(map(type, values)) <= {float, int} and sum(map(abs, values)) <= self.most
 
     def check(self, value: Any) -> Any:
+        if type(value) is bool:
+            return float(value)
         if type(value) not in (float, int):
             raise wrong_type("a number", value)
-        if not abs(value) <= self.most:
+        if not abs(value) <= self.most and (self.only_finite or math.isfinite(value)):
             raise Broken(f"must be finite (no NaN or infinity) and fit its type, not {value}")
         return value
 
@@ -93,34 +95,4 @@ class Text(Scalar):
             raise wrong_type("a string", value)
         if (size := len(value.encode())) > self.max_bytes:
             raise Broken(f"is {size} bytes long as UTF-8, over the max_length of {self.max_bytes}")
-        return value
-
-
-class Notation(Scalar):
-    """Text in a notation that Milvus parses. SDKs differ on the array that carries it."""
-
-    def read(self, column: Message) -> list[Any]:
-        found = column.WhichOneof("data")
-        if found not in (None, "string_data", self.array):
-            raise Unsupported(f"a column sent as {found}")
-        return list(getattr(column, found).data) if found else []
-
-
-class Timestamp(Notation):
-    array = "string_data"
-
-    def check(self, value: Any) -> Any:
-        try:
-            datetime.fromisoformat(value)
-        except (TypeError, ValueError):
-            raise Broken("must be an ISO 8601 time, such as 2027-01-01T10:00:00Z") from None
-        return value
-
-
-class Geometry(Notation):
-    array = "geometry_wkt_data"
-
-    def check(self, value: Any) -> Any:
-        if type(value) is not str or len(value) > 1 << 24 or not _WKT.fullmatch(value):
-            raise Broken("must be well-known text, such as POINT (1 2)")
         return value

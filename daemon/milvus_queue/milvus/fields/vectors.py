@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.wrappers_pb2 import BytesValue
 
+from milvus_queue.core import kinds
 from milvus_queue.milvus.fields.base import Broken, FieldType, wrong_type
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.raw_vectors import DTYPES, PAIR, to_numbers, view
@@ -13,13 +14,13 @@ _NUMPY_BYTES = 16 << 10  # under this, the call into NumPy costs more than the w
 _NOT_FINITE = "must hold only finite numbers (no NaN or infinity) that fit its type"
 
 
-def _numbers(values: Any, kinds: str) -> Any:
+def _numbers(values: Any, dtype_kinds: str) -> Any:
     try:
         numbers = np.asarray(values)
     except ValueError:
         numbers = np.asarray(None)
-    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in kinds):
-        raise Broken(f"must hold only {'numbers' if 'f' in kinds else 'integers'}")
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in dtype_kinds):
+        raise Broken(f"must hold only {'numbers' if 'f' in dtype_kinds else 'integers'}")
     return numbers
 
 
@@ -31,6 +32,7 @@ class Vector(FieldType):
 class Dense(Vector):
     def __init__(self, element: str, dim: int) -> None:
         self.element, self.dim = element, dim
+        self.kind = kinds.BINARY if element == "binary" else kinds.DENSE
         self.length = dim // 8 if element == "binary" else dim  # a binary vector is given in bytes
         self.row_bytes = self.length * np.dtype(DTYPES[element]).itemsize
         self.array = "float_vector" if element == "float32" else f"{element}_vector"
@@ -64,12 +66,14 @@ class Dense(Vector):
 
     def _pack(self, value: list[Any]) -> bytes:
         dtype = DTYPES[self.element]
-        numbers = _numbers(value, "iuf" if "float" in self.element else "iu")
+        numbers = _numbers(value, "biuf" if "float" in self.element else "biu")
         with np.errstate(over="ignore"):
+            if "float" in self.element:
+                numbers = numbers.astype("<f4")  # pymilvus sends float32, for Milvus to narrow
             if self.element == "bfloat16":
                 if not np.isfinite(numbers).all():
                     raise Broken(_NOT_FINITE)
-                bits = numbers.astype("<f4").view("<u4")
+                bits = numbers.view("<u4")
                 numbers = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to nearest, ties to even
             packed = numbers.astype(dtype)
         if "float" not in self.element and (packed != numbers).any():
@@ -106,6 +110,7 @@ class Dense(Vector):
 
 class Sparse(Vector):
     element = "sparse"
+    kind = kinds.SPARSE
 
     def sound(self, values: list[Any]) -> bool:
         if set(map(type, values)) != {bytes}:
@@ -133,14 +138,16 @@ class Sparse(Vector):
             entries = None
         if entries is None or len(entries) != len(value):
             raise wrong_type("a dict of index to weight, with no index twice", value)
-        # JSON can only spell an index as text.
-        spelt = [int(i) if type(i) is str and i.isdecimal() and len(i) < 20 else i for i in entries]
-        indexes = _numbers(spelt, "iu")
+        try:  # JSON can only spell an index as text, and pymilvus takes a weight as text too
+            indexes = _numbers([int(i) if type(i) is str else i for i in entries], "biu")
+            weights = _numbers([float(w) if type(w) is str else w for w in entries.values()], "iuf")
+        except ValueError:
+            raise Broken("must have integers as indexes, and numbers as weights") from None
         if indexes.size and not 0 <= indexes.min() <= indexes.max() < 1 << 32:
             raise Broken("must have indexes from 0 to 4294967294")
         pairs = np.empty(len(entries), PAIR)
         with np.errstate(over="ignore"):
-            pairs["index"], pairs["value"] = indexes, _numbers([*entries.values()], "iuf")
+            pairs["index"], pairs["value"] = indexes, weights
         return pairs[indexes.argsort()]
 
     def write(self, column: Message, values: list[Any]) -> None:
