@@ -1,5 +1,22 @@
 import pytest
 
+from tests.support.full_install import VERSION
+from tests.support.model import Model
+from tests.support.samples import every_type_schema, memories_schema
+
+
+@pytest.fixture
+def old_standin(standins):
+    return standins(Model(version=f"v{VERSION}"))
+
+
+@pytest.fixture(
+    params=["standin", "old_standin", "lite", pytest.param("full", marks=pytest.mark.full)]
+)
+def milvus(request):
+    """The old stand-in claims the full server's release, so both must pass the same checks."""
+    return request.getfixturevalue(request.param)
+
 
 @pytest.fixture
 def client(milvus):
@@ -12,9 +29,27 @@ def raw(milvus):
 
 
 @pytest.fixture
+def memories(milvus):
+    """The schema that `milvus.create` uses by default."""
+    return milvus.fit(memories_schema())
+
+
+@pytest.fixture
+def common_types(milvus):
+    return milvus.fit(every_type_schema(lite=True))
+
+
+@pytest.fixture
 def expect(milvus):
-    """Pick what this server should do: `expect(full=1100, lite=6)`."""
-    return lambda *, full, lite: lite if milvus.kind == "lite" else full
+    """Pick what this server should do: `expect(full=1100, lite=6, without_typed_errors=65535)`."""
+
+    def pick(*, full, lite, **older):
+        if milvus.kind == "lite":
+            return lite
+        lacking = (key for key in older if not milvus.has(key.removeprefix("without_")))
+        return next((older[key] for key in lacking), full)
+
+    return pick
 
 
 @pytest.fixture

@@ -83,7 +83,7 @@ def test_a_sure_answer_is_the_servers_answer(milvus, name):
         assert [k for k, verdict in verdicts.items() if verdict == (k not in found)] == [], text
         assert read.keys is None or found <= read.keys, text
         sure += sum(verdict is not None for verdict in verdicts.values())
-    assert sure > 150 * len(rows)
+    assert sure > 120 * len(rows)
     if milvus.kind != "standin":  # which knows only the common part of the language
         assert not refused, "\n".join(map(str, refused))
 

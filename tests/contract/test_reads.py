@@ -1,7 +1,5 @@
 """Filters, paging and search."""
 
-import pytest
-
 from tests.support.samples import memory, numbered, numbered_schema, vector
 
 ROWS = [
@@ -16,12 +14,15 @@ FILTERS = {
     'id not in ["a", "c"]': "b",
     "rank >= 1 and rank < 2": "a",
     "rank > -1 && (id == 'b' || id == 'c')": "b",
-    "not (rank == 1)": "b",
-    "rank is null": "c",
-    'text like "%tea"': "ab",
+    'text like "green%"': "a",
     'meta["n"] == 2': "b",
     'json_contains(meta["tags"], "hot")': "a",
     'mood in ["calm"] or text == "coffee"': "ac",
+}
+NEWER_FILTERS = {
+    "not (rank == 1)": ("nullable", "b"),
+    "rank is null": ("nullable", "c"),
+    'text like "%tea"': ("like_anywhere", "ab"),
 }
 
 
@@ -32,25 +33,47 @@ def pairs(**params):
 def test_filters_pick_the_same_rows_everywhere(milvus, client, name):
     milvus.create(name)
     client.upsert(name, ROWS)
+    newer = {text: keys for text, (feature, keys) in NEWER_FILTERS.items() if milvus.has(feature)}
     picked = {
         text: "".join(
             sorted(row["id"] for row in client.query(name, text, consistency_level="Strong"))
         )
-        for text in FILTERS
+        for text in FILTERS | newer
     }
-    assert picked == FILTERS
+    assert picked == FILTERS | newer
 
 
-@pytest.mark.parametrize("text", ["id ==", "id in ['it's']", "id == 1", 'id == "\\q"', "rank"])
-def test_a_bad_filter_is_refused(milvus, raw, name, text, expect):
+def test_a_missing_json_key_differs_from_every_value(milvus, client, name, expect):
+    client.upsert(milvus.create(name), ROWS)
+    for text in ('mood != "calm"', 'not (mood == "calm")', 'meta["n"] != 1'):
+        keys = [row["id"] for row in client.query(name, text, consistency_level="Strong")]
+        assert sorted(keys) == expect(full=["b", "c"], lite=["b"]), text
+
+
+def test_a_bad_filter_is_refused(milvus, raw, name, expect):
     milvus.create(name)
-    assert raw.code("Delete", collection_name=name, expr=text) == expect(full=1100, lite=6)
+    refusal = expect(full=1100, lite=6, without_typed_errors=65535)
+    for text in ("id ==", "id in ['it's']", "id == 1", 'id == "\\q"', "text"):
+        assert raw.code("Delete", collection_name=name, expr=text) == refusal, text
 
 
-@pytest.mark.parametrize("text", ["1 < rank <= 2", "rank % 2 == 0"])
-def test_chained_ranges_and_modulo_parse(milvus, raw, name, text, expect):
-    milvus.create(name)
-    assert raw.code("Query", collection_name=name, expr=text) == expect(full=0, lite=6)
+def test_an_integer_field_is_not_compared_with_a_float(milvus, raw, name, expect):
+    milvus.create(name, numbered_schema())
+    refusal = expect(full=1100, lite=0, without_typed_errors=65535)
+    for text in ("x > 1.5", "id in [1.0]"):
+        assert raw.code("Query", collection_name=name, expr=text) == refusal, text
+
+
+def test_chained_ranges_and_modulo_parse(milvus, raw, name, expect):
+    milvus.create(name, numbered_schema())
+    for text in ("1 < x <= 2", "x % 2 == 0"):
+        assert raw.code("Query", collection_name=name, expr=text) == expect(full=0, lite=6), text
+
+
+def test_a_read_of_what_is_not_there_is_an_untyped_error(milvus, raw, name, full_only):
+    query = {"collection_name": milvus.create(name, numbered_schema()), "expr": "id > 0"}
+    assert raw.code("Query", partition_names=["absent"], **query) == 65535
+    assert raw.code("Query", output_fields=["absent"], **query) == 65535
 
 
 def test_a_page_holds_the_lowest_keys_in_order(milvus, client, raw, name, expect):
@@ -67,12 +90,20 @@ def test_a_page_holds_the_lowest_keys_in_order(milvus, client, raw, name, expect
     assert page(limit=3) == expect(full=[3, 5, 7], lite=[5, 3, 9])
 
 
+def test_of_a_key_stored_twice_a_query_gives_one_copy(milvus, client, name, expect):
+    milvus.create(name, numbered_schema())
+    for x in (1, 2):
+        client.insert(name, numbered(1, x=x))
+    [row] = client.query(name, "id == 1", consistency_level="Strong")
+    assert row["x"] == expect(full=2, lite=2, without_reads_newest_copy=1)
+
+
 def test_a_page_is_capped(milvus, raw, name, expect):
     milvus.create(name)
     assert raw.code("Query", collection_name=name, query_params=pairs(limit=16_384)) == 0
     too_far = pairs(limit=16_384, offset=1)
     assert raw.code("Query", collection_name=name, query_params=too_far) == expect(
-        full=1100, lite=0
+        full=65535, lite=0
     )
 
 

@@ -111,12 +111,16 @@ class StandIn(Server):
         self.stop()
         self.faults.clear()
 
+    @property
+    def version(self):
+        return self.model.version
+
     def raw(self, **options):
         return super().raw(**{"root": self.certificate and self.certificate.pem} | options)
 
     def create(self, name, schema=None, **options):
         with self.lock:
-            self.model.create(name, schema or samples.memories_schema(), **options)
+            self.model.create(name, schema or self.fit(samples.memories_schema()), **options)
         return name
 
     def rows(self, name, partition=None, **options):

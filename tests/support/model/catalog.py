@@ -1,19 +1,17 @@
-"""Databases, collections, aliases and partitions. Each function answers the RPC of its name."""
+"""Changes to databases, collections, aliases and partitions. A function answers its namesake."""
 
-from pymilvus.grpc_gen import common_pb2 as common
-from pymilvus.grpc_gen import milvus_pb2 as milvus
 from pymilvus.grpc_gen import schema_pb2 as types
 
 from tests.support.model.collection import DEFAULT_PARTITION, Collection
-from tests.support.model.fields import pairs
+from tests.support.model.fields import key_values, pairs
 from tests.support.model.refusal import Code, Refusal
-
-LOGICAL_BITS = 18
+from tests.support.model.versions import understood_schema
 
 
 class Database:
-    def __init__(self, name):
+    def __init__(self, name, database_id):
         self.name = name
+        self.id = database_id
         self.collections = {}
         self.aliases = {}
 
@@ -27,9 +25,14 @@ class Database:
             f"collection not found[database={self.name}][collection={name}]", Code.NO_COLLECTION
         )
 
-    def require_unused(self, name):
+    def find_alias(self, alias):
+        if alias not in self.aliases:
+            raise Refusal(f"alias not found[alias={alias}]", Code.NO_ALIAS)
+        return self.aliases[alias]
+
+    def require_unused(self, name, code=Code.UNTYPED):
         if self.get(name):
-            raise Refusal(f"the name {name} is taken by a collection or an alias")
+            raise Refusal(f"the name {name} is taken by a collection or an alias", code)
 
     def aliases_of(self, collection):
         return [alias for alias, target in self.aliases.items() if target is collection]
@@ -37,23 +40,17 @@ class Database:
 
 def create_database(model, _, request):
     if request.db_name in model.databases:
-        raise Refusal(f"database already exists: {request.db_name}")
-    model.databases[request.db_name] = Database(request.db_name)
+        raise Refusal(f"database already exists: {request.db_name}", Code.UNTYPED)
+    model.databases[request.db_name] = Database(request.db_name, model.new_id())
 
 
 def drop_database(model, _, request):
     if database := model.databases.get(request.db_name):
         if database.collections or database.name == "default":
-            raise Refusal(f"database {database.name} is the default one or is not empty")
+            raise Refusal(
+                f"database {database.name} is the default one or is not empty", Code.UNTYPED
+            )
         del model.databases[database.name]
-
-
-def list_databases(model, _, request):
-    return milvus.ListDatabasesResponse(db_names=model.databases)
-
-
-def describe_database(model, database, request):
-    return milvus.DescribeDatabaseResponse(db_name=database.name)
 
 
 def create_collection(model, database, request):
@@ -61,14 +58,19 @@ def create_collection(model, database, request):
     if name in database.collections and database.collections[name].definition == request.schema:
         return
     database.require_unused(name)
-    schema = types.CollectionSchema.FromString(request.schema)
-    database.collections[name] = Collection(request, schema, model.new_id(), model.timestamp())
+    schema = understood_schema(model, request.schema)
+    database.collections[name] = Collection(request, schema, model.new_id, model.timestamp())
 
 
 def drop_collection(model, database, request):
+    if request.collection_name in database.aliases:
+        raise Refusal("a collection cannot be dropped through an alias", Code.UNTYPED)
     if collection := database.get(request.collection_name):
-        if database.aliases_of(collection):
-            raise Refusal(f"collection {collection.name} cannot be dropped while it has aliases")
+        for alias in database.aliases_of(collection):
+            if model.has("keeps_aliased_collections"):
+                reason = f"collection {collection.name} cannot be dropped while it has aliases"
+                raise Refusal(reason, Code.UNTYPED)
+            del database.aliases[alias]
         del database.collections[collection.name]
 
 
@@ -104,7 +106,7 @@ def alter_collection_field(model, database, request):
         raise Refusal(f"field {request.field_name} does not exist")
     params = pairs(field.type_params) | pairs(request.properties)
     del field.type_params[:]
-    field.type_params.extend(_key_values(params))
+    field.type_params.extend(key_values(params))
     collection.schema_changed(model.timestamp())
 
 
@@ -119,53 +121,15 @@ def add_collection_field(model, database, request):
         copy.row[field.name] = collection.fields[field.name].default
 
 
-def describe_collection(model, database, request):
-    by_id = (c for c in database.collections.values() if c.id == request.collectionID)
-    collection = next(by_id, None) or database.find(request.collection_name)
-    return milvus.DescribeCollectionResponse(
-        schema=collection.schema,
-        collectionID=collection.id,
-        collection_name=request.collection_name,  # echoed, even if it is an alias
-        db_name=database.name,
-        aliases=database.aliases_of(collection),
-        created_timestamp=collection.created,
-        created_utc_timestamp=collection.created >> LOGICAL_BITS,
-        update_timestamp=collection.updated,
-        consistency_level=collection.consistency_level,
-        properties=_key_values(collection.properties),
-        shards_num=1,
-        num_partitions=len(collection.partitions),
-    )
-
-
-def has_collection(model, database, request):
-    return milvus.BoolResponse(value=database.get(request.collection_name) is not None)
-
-
-def show_collections(model, database, request):
-    collections = database.collections.values()
-    return milvus.ShowCollectionsResponse(
-        collection_names=database.collections,
-        collection_ids=[c.id for c in collections],
-        created_timestamps=[c.created for c in collections],
-        created_utc_timestamps=[c.created >> LOGICAL_BITS for c in collections],
-    )
-
-
-def get_collection_statistics(model, database, request):
-    count = len(database.find(request.collection_name).visible())
-    return milvus.GetCollectionStatisticsResponse(stats=_key_values({"row_count": str(count)}))
-
-
 def create_alias(model, database, request):
     collection = database.find(request.collection_name)
     if request.alias not in database.aliases_of(collection):
-        database.require_unused(request.alias)
+        database.require_unused(request.alias, Code.ALIAS_CONFLICT)
     database.aliases[request.alias] = collection
 
 
 def alter_alias(model, database, request):
-    describe_alias(model, database, request)
+    database.find_alias(request.alias)
     database.aliases[request.alias] = database.find(request.collection_name)
 
 
@@ -173,26 +137,12 @@ def drop_alias(model, database, request):
     database.aliases.pop(request.alias, None)
 
 
-def describe_alias(model, database, request):
-    if request.alias not in database.aliases:
-        raise Refusal(f"alias not found[alias={request.alias}]", Code.NO_ALIAS)
-    return milvus.DescribeAliasResponse(
-        db_name=database.name, alias=request.alias, collection=database.aliases[request.alias].name
-    )
-
-
-def list_aliases(model, database, request):
-    name = request.collection_name
-    aliases = database.aliases_of(database.find(name)) if name else database.aliases
-    return milvus.ListAliasesResponse(db_name=database.name, collection_name=name, aliases=aliases)
-
-
 def create_partition(model, database, request):
     collection = database.find(request.collection_name)
     if collection.partition_key:
-        raise Refusal("partitions cannot be created in partition key mode")
+        raise Refusal("partitions cannot be created in partition key mode", Code.UNTYPED)
     if request.partition_name not in collection.partitions:
-        collection.partitions.append(request.partition_name)
+        collection.add_partition(request.partition_name, model.new_id(), model.timestamp())
 
 
 def drop_partition(model, database, request):
@@ -200,24 +150,10 @@ def drop_partition(model, database, request):
     if name not in collection.partitions:
         return
     if collection.named_partition(name) == DEFAULT_PARTITION:
-        raise Refusal("the default partition cannot be dropped")
+        raise Refusal("the default partition cannot be dropped", Code.UNTYPED)
     if collection.loaded and name not in collection.released_partitions:
         raise Refusal("a loaded partition cannot be dropped, release it first", Code.UNTYPED)
     for key in list(collection.copies):
         collection.remove(key, name)
     collection.partitions.remove(name)
     collection.released_partitions.discard(name)
-
-
-def has_partition(model, database, request):
-    partitions = database.find(request.collection_name).partitions
-    return milvus.BoolResponse(value=request.partition_name in partitions)
-
-
-def show_partitions(model, database, request):
-    partitions = database.find(request.collection_name).partitions
-    return milvus.ShowPartitionsResponse(partition_names=partitions)
-
-
-def _key_values(mapping):
-    return [common.KeyValuePair(key=key, value=value) for key, value in mapping.items()]

@@ -8,6 +8,7 @@ from tests.support.model.refusal import Code, Refusal
 
 DEFAULT_PARTITION = "_default"
 FIRST_FIELD_ID = 100
+LOGICAL_BITS = 18
 
 
 class Copy(NamedTuple):
@@ -20,10 +21,15 @@ class Copy(NamedTuple):
     written: int
 
 
+class Partition(NamedTuple):
+    id: int
+    created: int
+
+
 class Collection:
-    def __init__(self, request, schema, collection_id, timestamp):
+    def __init__(self, request, schema, new_id, timestamp):
         self.name = schema.name = request.collection_name
-        self.id = collection_id
+        self.id = new_id()
         self.definition = request.schema
         self.schema = schema
         self.created = timestamp
@@ -36,9 +42,15 @@ class Collection:
         self.removed = []
         self.schema_changed(timestamp)
         self.partition_key = next((f.name for f in schema.fields if f.is_partition_key), None)
-        self.partitions = [DEFAULT_PARTITION]
-        if self.partition_key:
-            self.partitions = [f"_default_{n}" for n in range(request.num_partitions or 16)]
+        self.partitions = []
+        self.partition_facts = {}
+        hashed = [f"_default_{n}" for n in range(request.num_partitions or 16)]
+        for name in hashed if self.partition_key else [DEFAULT_PARTITION]:
+            self.add_partition(name, new_id(), timestamp)
+
+    def add_partition(self, name, partition_id, timestamp):
+        self.partitions.append(name)
+        self.partition_facts[name] = Partition(partition_id, timestamp)
 
     def schema_changed(self, timestamp):
         schema = self.schema
@@ -56,11 +68,11 @@ class Collection:
         self.key = self.fields[keys[0].name]
         self.auto_id = keys[0].autoID
 
-    def named_partition(self, name):
+    def named_partition(self, name, missing=Code.NO_PARTITION):
         if self.partition_key:
-            raise Refusal("a partition cannot be named in partition key mode")
+            raise Refusal("a partition cannot be named in partition key mode", Code.UNTYPED)
         if name not in self.partitions:
-            raise Refusal(f"partition not found[partition={name}]", Code.NO_PARTITION)
+            raise Refusal(f"partition not found[partition={name}]", missing)
         return name
 
     def partition_of(self, row):

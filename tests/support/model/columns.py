@@ -8,7 +8,7 @@ from pymilvus.grpc_gen import schema_pb2 as types
 
 from tests.support.model import rules
 from tests.support.model.fields import META
-from tests.support.model.refusal import Refusal
+from tests.support.model.refusal import Code, Refusal
 
 # For each scalar type: where its values travel, and what stands in for a null in a reply.
 SCALARS = {
@@ -120,7 +120,8 @@ def _read_vectors(field, vectors):
         slot, bits = PACKED[field.type]
         flat, width = getattr(vectors, slot), field.dim * bits // 8
     if flat and (vectors.dim != field.dim or len(flat) % width):
-        raise Refusal(f"the dim of field {field.name} is not the schema's dim ({field.dim})")
+        reason = f"the dim of field {field.name} is not the schema's dim ({field.dim})"
+        raise Refusal(reason, older=Code.UNTYPED if len(flat) % width else None)
     rules.check_dense(field, flat)
     return [flat[start : start + width] for start in range(0, len(flat), width)]
 

@@ -8,9 +8,10 @@ from pymilvus.client.prepare import Prepare
 from pymilvus.grpc_gen import common_pb2 as common
 from pymilvus.grpc_gen import milvus_pb2 as milvus
 
-from tests.support.model import catalog, reads, serving, writes
-from tests.support.model.catalog import LOGICAL_BITS, Database
-from tests.support.model.collection import plain
+from tests.support import features
+from tests.support.model import catalog, listings, reads, serving, versions, writes
+from tests.support.model.catalog import Database
+from tests.support.model.collection import LOGICAL_BITS, plain
 from tests.support.model.refusal import Code, Refusal, status
 
 # The request and response classes of every method in the protocol.
@@ -23,7 +24,7 @@ MESSAGES = {
 HANDLERS = {
     method: handler
     for method in MESSAGES
-    for module in (catalog, serving, reads, writes)
+    for module in (catalog, listings, serving, reads, writes)
     if (handler := getattr(module, re.sub(r"(?<=.)([A-Z])", r"_\1", method).lower(), None))
 }
 
@@ -57,23 +58,24 @@ class Model:
         self.sorted_queries = sorted_queries
         self.stale_reads = stale_reads
         self.healthy = True
-        self.databases = {"default": Database("default")}
         self.last_timestamp = 0
         self._last_id = FIRST_ID
+        self.databases = {"default": Database("default", 1)}
 
     def handle(self, method, payload, metadata=None):
         request = MESSAGES[method][0].FromString(payload)
         return self.call(method, request, metadata).SerializeToString()
 
     def call(self, method, request, metadata=None):
-        if method not in HANDLERS:
+        if method not in HANDLERS or not versions.knows(self, method):
             raise NotImplementedError(f"the stand-in has no {method}")
         try:
             name = database_named(request, metadata)
             database = None if method in SERVER_WIDE else self.database(name)
-            reply = HANDLERS[method](self, database, request)
+            reply = HANDLERS[method](self, database, versions.understood(self, request))
         except Refusal as refusal:
-            return refused(method, refusal.code, str(refusal))
+            is_typed = self.has("typed_errors") or method == "ShowCollections"
+            return refused(method, refusal.code if is_typed else refusal.older, str(refusal))
         if reply is None:
             reply = MESSAGES[method][1]()
         if not isinstance(reply, common.Status):
@@ -85,11 +87,12 @@ class Model:
 
         Options are those of pymilvus, such as `consistency_level` (Bounded by default).
         """
-        database = self.databases.setdefault(db, Database(db))
+        database = self.databases.setdefault(db, Database(db, self.new_id()))
         request = Prepare.create_collection_request(name, schema, **options)
         catalog.create_collection(self, database, request)
         collection = database.find(name)
-        collection.partitions += partitions
+        for partition in partitions:
+            collection.add_partition(partition, self.new_id(), collection.created)
         collection.loaded = loaded
         for field in collection.fields.values():
             if field.is_vector:
@@ -134,13 +137,14 @@ class Model:
         """The primary keys that an Insert, Upsert or Delete by ids spells out."""
         try:
             collection = self.collection(request.collection_name, database_named(request, metadata))
-            return writes.keys_named(collection, request)
+            return writes.keys_named(self, collection, request)
         except Refusal:
             return []
 
     def database(self, name):
         if name not in self.databases:
-            raise Refusal(f"database not found[database={name}]", Code.NO_DATABASE)
+            reason = f"database not found[database={name}]"
+            raise Refusal(reason, Code.NO_DATABASE, older=Code.NO_COLLECTION)
         return self.databases[name]
 
     def timestamp(self):
@@ -154,8 +158,8 @@ class Model:
         self._last_id += 1
         return self._last_id
 
-    def at_least(self, version):
-        return tuple(map(int, re.findall(r"\d+", self.version)[:3])) >= version
+    def has(self, feature):
+        return features.has(self.version, feature)
 
 
 def database_named(request, metadata):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pymilvus.grpc_gen import common_pb2 as common
 from pymilvus.grpc_gen import schema_pb2 as types
 
 META = "$meta"
@@ -33,8 +34,12 @@ class Field:
 DYNAMIC = Field(META, types.JSON)
 
 
-def pairs(key_values):
-    return {pair.key: pair.value for pair in key_values}
+def pairs(messages):
+    return {pair.key: pair.value for pair in messages}
+
+
+def key_values(mapping):
+    return [common.KeyValuePair(key=key, value=value) for key, value in mapping.items()]
 
 
 def fields_of(schema):

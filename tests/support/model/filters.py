@@ -15,7 +15,7 @@ from typing import NamedTuple
 from pymilvus.grpc_gen import schema_pb2 as types
 
 from tests.support.model.fields import META
-from tests.support.model.tokens import END, tokenize, unparsable
+from tests.support.model.tokens import END, garble_rare_han, tokenize, unparsable
 
 COMPARISONS = {
     "==": operator.eq,
@@ -28,9 +28,9 @@ COMPARISONS = {
 SUMS = {"+": operator.add, "-": operator.sub}
 PRODUCTS = {"*": operator.mul, "%": lambda a, b: math.fmod(a, b) if b else None}
 VALUE_KINDS = {bool: "bool", int: "number", float: "number", str: "text", list: "list"}
+INTEGERS = (types.Int8, types.Int16, types.Int32, types.Int64)
 FIELD_KINDS = {
-    **dict.fromkeys((types.Int8, types.Int16, types.Int32, types.Int64), "number"),
-    **dict.fromkeys((types.Float, types.Double), "number"),
+    **dict.fromkeys((*INTEGERS, types.Float, types.Double), "number"),
     types.Bool: "bool",
     types.VarChar: "text",
     types.Array: "list",
@@ -46,10 +46,13 @@ class Term(NamedTuple):
     constant: object = None
     is_key: bool = False
     keys: list | None = None
+    is_integer: bool = False
 
 
-def compile_filter(text, collection, templates):
-    parser = _Parser(text, collection, templates)
+def compile_filter(text, collection, templates, has=lambda feature: True):
+    """`has` says which features the server has."""
+    text = garble_rare_han(text) if has("garbles_rare_han") else text
+    parser = _Parser(text, collection, templates, has)
     term = parser.either()
     if parser.tokens[parser.at] != END:
         raise unparsable(f"unexpected {parser.tokens[parser.at][1]!r}")
@@ -59,7 +62,8 @@ def compile_filter(text, collection, templates):
 class _Parser:
     """Recursive descent, from the loosest operator to the tightest."""
 
-    def __init__(self, text, collection, templates):
+    def __init__(self, text, collection, templates, has):
+        self.has = has
         self.tokens = tokenize(text)
         self.at = 0
         self.collection = collection
@@ -97,7 +101,7 @@ class _Parser:
 
     def comparison(self):
         left = self.sum()
-        if self.take("is"):
+        if self.has("nullable") and self.take("is"):
             negated = self.take("not")
             self.expect("null")
             return _present(left) if negated else _negate(_present(left))
@@ -107,7 +111,7 @@ class _Parser:
         if self.take("in"):
             return _member(left, self.atom())
         if self.take("like"):
-            return _like(left, self.atom())
+            return _like(left, self.atom(), self.has("like_anywhere"))
         links = []
         while symbol := self.take(*COMPARISONS):
             right = self.sum()
@@ -178,7 +182,8 @@ class _Parser:
             raise unparsable(f"field {name} does not exist or cannot be filtered this way")
         if steps:
             return Term(lambda row: _descend(row[name], steps), "any")
-        return Term(operator.itemgetter(name), kind, is_key=field is self.collection.key)
+        is_key, is_integer = field is self.collection.key, field.type in INTEGERS
+        return Term(operator.itemgetter(name), kind, is_key=is_key, is_integer=is_integer)
 
 
 def _constant(value):
@@ -222,6 +227,11 @@ def _comparable(*kinds):
         raise unparsable(f"cannot compare {' with '.join(sorted(set(kinds)))}")
 
 
+def _castable(field, *constants):
+    if field.is_integer and float in map(type, constants):
+        raise unparsable("cannot cast a float to an integer")
+
+
 def _undecided(*terms):
     """A missing JSON key simply fails a test, whereas a null field leaves it unknown."""
     return False if any(term.kind == "any" for term in terms) else None
@@ -252,7 +262,11 @@ def _present(term):
 
 def _compare(symbol, left, right):
     _comparable(left.kind, right.kind)
+    _castable(left, right.constant)
+    _castable(right, left.constant)
     holds, undecided = COMPARISONS[symbol], _undecided(left, right)
+    if symbol == "!=" and undecided is False:
+        undecided = True  # a missing JSON key differs from every value
 
     def compared(row):
         a, b = left.of(row), right.of(row)
@@ -265,6 +279,7 @@ def _compare(symbol, left, right):
 
 def _member(left, right):
     values = _value(right, "list")
+    _castable(left, *values)
     tagged = {(VALUE_KINDS[type(value)], value) for value in values if type(value) is not list}
     if left.kind != "any":
         _comparable(left.kind, *(kind for kind, _ in tagged))
@@ -279,8 +294,10 @@ def _member(left, right):
     return Term(member, keys=values if left.is_key else None)
 
 
-def _like(left, right):
+def _like(left, right, anywhere):
     _comparable(left.kind, "text")
+    if not anywhere and "%" in _value(right, "text").rstrip("%"):
+        raise unparsable("only a prefix can be matched")
     wildcards = {"%": ".*", "_": "."}
     pieces = re.findall(r"\\[%_]|.", _value(right, "text"), re.DOTALL)
     pattern = re.compile("".join(wildcards.get(p) or re.escape(p[-1]) for p in pieces), re.DOTALL)

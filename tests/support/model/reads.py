@@ -12,7 +12,7 @@ from pymilvus.grpc_gen import schema_pb2 as types
 from tests.support.model.columns import write_column
 from tests.support.model.fields import META, Field, pairs
 from tests.support.model.filters import Term, compile_filter
-from tests.support.model.refusal import Refusal
+from tests.support.model.refusal import Code, Refusal
 
 MAX_WINDOW = 16_384
 COUNT = Field("count(*)", types.Int64)
@@ -33,7 +33,9 @@ def query(model, database, request):
         reply.fields_data.append(write_column(COUNT, [len(copies)]))
         return reply
     if not request.expr.strip() and "limit" not in params:
-        raise Refusal("empty expression should be used with limit")
+        raise Refusal("empty expression should be used with limit", older=Code.UNTYPED)
+    if not model.has("reads_newest_copy"):
+        copies.reverse()
     newest = {copy.key: copy.row for copy in copies}
     keys = sorted(newest)
     if "limit" in params:
@@ -75,7 +77,7 @@ def search(model, database, request):
 
 
 def select(collection, request, term, partitions, as_of):
-    partitions = [collection.named_partition(name) for name in partitions]
+    partitions = [collection.named_partition(name, missing=Code.UNTYPED) for name in partitions]
     collection.require_loaded(partitions)
     namespace = collection.namespace_of(request)
     searched = set(partitions or collection.partitions) - collection.released_partitions
@@ -95,7 +97,7 @@ def ids_message(collection, keys):
 def _matching(model, collection, request, text):
     term = EVERYTHING
     if text.strip():
-        term = compile_filter(text, collection, request.expr_template_values)
+        term = compile_filter(text, collection, request.expr_template_values, model.has)
     as_of = _guarantee(collection, request) if model.stale_reads else None
     return select(collection, request, term, request.partition_names, as_of)
 
@@ -113,7 +115,8 @@ def _guarantee(collection, request):
 def _window(limit, params):
     limit, offset = int(limit), int(params.get("offset", 0))
     if limit < 1 or offset < 0 or offset + limit > MAX_WINDOW:
-        raise Refusal(f"invalid max query result window, (offset+limit) must be 1 to {MAX_WINDOW}")
+        reason = f"invalid max query result window, (offset+limit) must be 1 to {MAX_WINDOW}"
+        raise Refusal(reason, Code.UNTYPED)
     return slice(offset, offset + limit)
 
 
@@ -124,7 +127,7 @@ def _project(collection, wanted, rows, reply):
     dynamic = [name for name in names if name not in stored]
     for name in dynamic:
         if name in fields or META not in fields:
-            raise Refusal(f"field {name} does not exist or cannot be retrieved")
+            raise Refusal(f"field {name} does not exist or cannot be retrieved", Code.UNTYPED)
     reply.output_fields.extend(names)
     for name in stored:
         if name in names:

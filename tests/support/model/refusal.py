@@ -18,8 +18,10 @@ class Code(IntEnum):
     PARTITION_NOT_LOADED = 201
     NO_INDEX = 700
     NO_DATABASE = 800
+    IO_FAILED = 1001
     INVALID = 1100
     NO_ALIAS = 1600
+    ALIAS_CONFLICT = 1601
     UNTYPED = 65535
 
 
@@ -32,15 +34,19 @@ LEGACY = {
     Code.QUOTA: common.ForceDeny,
     Code.NO_COLLECTION: common.CollectionNotExists,
     Code.SCHEMA_MISMATCH: common.SchemaMismatch,
+    Code.NO_PARTITION: common.MetaFailed,
     Code.NO_INDEX: common.IndexNotExist,
     Code.INVALID: common.IllegalArgument,
 }
 
 
 class Refusal(Exception):
-    def __init__(self, reason, code=Code.INVALID):
+    """`older` is the code that a server without typed errors gives instead."""
+
+    def __init__(self, reason, code=Code.INVALID, *, older=None):
         super().__init__(reason)
         self.code = code
+        self.older = older or code
 
 
 def status(code, reason):

@@ -66,12 +66,22 @@ def parse_json(field, text):
     if len(text) > MAX_JSON_BYTES:
         raise Refusal(f"json field {field.name} exceeds max length ({MAX_JSON_BYTES})")
     try:
-        value = _STRICT_JSON.decode(text.decode())
+        return _STRICT_JSON.decode(text.decode())
     except ValueError as error:
-        raise Refusal(f"field {field.name} is not valid json: {error}") from None
-    if field.name == META and not isinstance(value, dict):
-        raise Refusal("the dynamic field must hold a json object")
-    return value
+        raise _bad_json(field, f"is not valid json: {error}") from None
+
+
+def check_objects(field, values):
+    if not all(isinstance(value, dict) for value in values):
+        raise _bad_json(field, "must hold a json object")
+
+
+def _bad_json(field, why):
+    # Milvus passes on its JSON library's error as a failure of I/O, which sounds transient.
+    reason = f"field {field.name} {why}"
+    if field.name == META:
+        return Refusal(reason, Code.IO_FAILED, older=Code.UNTYPED)
+    return Refusal(reason, older=Code.IO_FAILED)
 
 
 def _refuse_constant(name):

@@ -110,6 +110,8 @@ def release_partitions(model, database, request):
 
 
 def get_load_state(model, database, request):
+    if not database.get(request.collection_name) and not model.has("typed_errors"):
+        return milvus.GetLoadStateResponse(state=common.LoadStateNotExist)
     collection = database.find(request.collection_name)
     released = collection.released_partitions.intersection(request.partition_names)
     loaded = collection.loaded and not released

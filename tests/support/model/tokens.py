@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.model.refusal import Refusal
+from tests.support.model.refusal import Code, Refusal
 
 END = ("end", None)
 
@@ -23,6 +23,19 @@ LETTER_ESCAPES = dict(zip(b"abfnrtv\\'\"", b"\a\b\f\n\r\t\v\\'\"", strict=True))
 KEYWORDS = {"and", "or", "not", "in", "like", "is", "null", "exists"}
 SYNONYMS = {"&&": "and", "||": "or", "!": "not"}
 BOOLEANS = {"true": True, "false": False}
+RARE_HAN = re.compile("[\U00020000-\U000323af]")
+COMMON_ESCAPES = set("\\nrtf\"'")
+
+
+def garble_rare_han(text):
+    """For speed, Milvus respells each Han character with four hex digits before it parses.
+
+    One beyond U+FFFF loses its fifth digit, and so names another character. Any less common
+    escape, anywhere in the filter, turns the respelling off.
+    """
+    if not RARE_HAN.search(text) or set(re.findall(r"\\(.)", text)) - COMMON_ESCAPES:
+        return text
+    return RARE_HAN.sub(lambda found: f"\\u{ord(found[0]) & 0xFFFF:04x}", text)
 
 
 def tokenize(text):
@@ -30,7 +43,7 @@ def tokenize(text):
 
 
 def unparsable(why):
-    return Refusal(f"cannot parse expression: {why}")
+    return Refusal(f"cannot parse expression: {why}", older=Code.UNTYPED)
 
 
 def _token(kind, text):

@@ -1,6 +1,7 @@
 """Insert, Upsert and Delete. Each judges the whole batch before it changes anything."""
 
 import json
+from dataclasses import replace
 
 from pymilvus.grpc_gen import common_pb2 as common
 from pymilvus.grpc_gen import milvus_pb2 as milvus
@@ -15,14 +16,13 @@ from tests.support.model.reads import ids_message, select
 from tests.support.model.refusal import Code, Refusal
 
 FieldOp = types.FieldPartialUpdateOp
-FIRST_WITH_PARTIAL_UPDATE = (2, 6, 2)
 
 
 def insert(model, database, request):
     collection = database.find(request.collection_name)
     partition = _target_partition(collection, request)
     namespace = collection.namespace_of(request)
-    rows = _read_rows(collection, request)
+    rows = _read_rows(model, collection, request)
     if collection.auto_id:
         if collection.key.name not in rows[0]:
             rows = _with_new_keys(model, collection, rows)
@@ -36,21 +36,27 @@ def upsert(model, database, request):
     collection = database.find(request.collection_name)
     partition = _target_partition(collection, request)
     namespace = collection.namespace_of(request)
-    rows = _read_rows(collection, request)
+    rows = _read_rows(model, collection, request)
     if collection.key.name not in rows[0]:
         raise Refusal(f"an upsert needs the primary key {collection.key.name}")
     keys = [row[collection.key.name] for row in rows]
-    if len(set(keys)) < len(keys):
+    if collection.auto_id and not model.has("auto_id_upsert"):
+        raise Refusal("an upsert cannot give a primary key when auto id is enabled")
+    if len(set(keys)) < len(keys) and model.has("refuses_repeated_keys"):
         raise Refusal("duplicate primary keys are not allowed in the same batch")
     ops = {op.field_name: op.op for op in request.field_ops if op.op != FieldOp.REPLACE}
-    # An older server has never heard of the flag, so it takes the rows as whole ones.
-    if (request.partial_update or ops) and model.at_least(FIRST_WITH_PARTIAL_UPDATE):
+    replaced = keys
+    if request.partial_update or ops:
         collection.require_loaded([partition])
         stored = {
             copy.key: copy.row
             for copy in collection.visible(keys)
             if partition in (None, copy.partition) and copy.namespace == namespace
         }
+        replaced = [key for key in keys if key in stored]
+        # A collection made before the dynamic field had a default keeps needing that column.
+        if META in collection.fields and META not in rows[0] and replaced != keys:
+            raise Refusal(f"field {META} has {len(replaced)} values for {len(keys)} rows")
         rows = [
             _merge(collection, stored.get(key, {}), row, ops)
             for key, row in zip(keys, rows, strict=True)
@@ -58,8 +64,8 @@ def upsert(model, database, request):
     rows = [_complete(collection, row) for row in rows]
     if collection.auto_id:
         rows = _with_new_keys(model, collection, rows)
-    result = _store(model, collection, rows, partition, namespace, replaced=keys)
-    result.upsert_cnt = result.delete_cnt = len(rows)
+    result = _store(model, collection, rows, partition, namespace, replaced)
+    result.upsert_cnt, result.delete_cnt = len(rows), len(replaced)
     return result
 
 
@@ -71,22 +77,24 @@ def delete(model, database, request):
         collection.namespace_of(request)
     partitions = [request.partition_name] if request.partition_name else []
     partition = collection.named_partition(request.partition_name) if partitions else None
-    term = compile_filter(request.expr, collection, request.expr_template_values)
+    term = compile_filter(request.expr, collection, request.expr_template_values, model.has)
     keys = term.keys
     if keys is None:
         lags = model.stale_reads and request.consistency_level != common.Strong
         found = select(collection, request, term, partitions, as_of=0 if lags else None)
         keys = [copy.key for copy in found]
     timestamp = model.timestamp()
+    # A filter only finds keys. Their tombstones also hit copies that the filter did not match.
     for key in keys:
         collection.remove(key, partition, timestamp if model.stale_reads else 0)
     return milvus.MutationResult(delete_cnt=len(keys), timestamp=timestamp)
 
 
-def keys_named(collection, request):
+def keys_named(model, collection, request):
     """The primary keys that a write spells out, whether or not the rest of it is sound."""
     if isinstance(request, milvus.DeleteRequest):
-        return compile_filter(request.expr, collection, request.expr_template_values).keys or []
+        templates = request.expr_template_values
+        return compile_filter(request.expr, collection, templates, model.has).keys or []
     for column in request.fields_data:
         if column.field_name == collection.key.name:
             return [*column.scalars.long_data.data, *column.scalars.string_data.data]
@@ -100,7 +108,7 @@ def _target_partition(collection, request):
     return collection.named_partition(request.partition_name or DEFAULT_PARTITION)
 
 
-def _read_rows(collection, request):
+def _read_rows(model, collection, request):
     if request.schema_timestamp not in (0, collection.updated):
         raise Refusal("collection schema mismatch", Code.SCHEMA_MISMATCH)
     if not request.num_rows or not request.fields_data:
@@ -115,9 +123,14 @@ def _read_rows(collection, request):
             raise Refusal(f"field {name} is a function output and cannot be given")
         if name in columns:
             raise Refusal(f"field {name} was given twice")
+        if field.type == types.Array and not model.has("limits_array_elements"):
+            field = replace(field, max_length=DYNAMIC.max_length)
         columns[name] = read_column(field, column, request.num_rows)
+        if name == META or (field.type == types.JSON and not model.has("any_json_value")):
+            rules.check_objects(field, columns[name])
+    reserved = collection.fields.keys() if model.has("refuses_dynamic_clash") else {META}
     for dynamic in columns.get(META, ()):
-        if clash := dynamic.keys() & collection.fields.keys():
+        if clash := dynamic.keys() & reserved:
             raise Refusal(f"dynamic keys {sorted(clash)} are names of fields", Code.UNTYPED)
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
