@@ -64,6 +64,12 @@ def test_an_integer_field_is_not_compared_with_a_float(milvus, raw, name, expect
         assert raw.code("Query", collection_name=name, expr=text) == refusal, text
 
 
+def test_the_lowest_integer_can_be_named_only_as_a_sum(milvus, client, raw, name, full_only):
+    client.insert(milvus.create(name, numbered_schema()), numbered(-(2**63)))
+    assert raw.code("Query", collection_name=name, expr=f"id in [{-(2**63)}]")
+    assert client.query(name, f"id in [({1 - 2**63}-1)]", consistency_level="Strong")
+
+
 def test_chained_ranges_and_modulo_parse(milvus, raw, name, expect):
     milvus.create(name, numbered_schema())
     for text in ("1 < x <= 2", "x % 2 == 0"):

@@ -50,6 +50,9 @@ def _token(kind, text):
     match kind:
         case "string":
             return "literal", _unquote(text[1:-1])
+        case "integer" if int(text) >= 2**63:
+            # A minus sign is a token of its own, so even the lowest Int64 is refused.
+            raise unparsable(f"{text} is out of range")
         case "integer":
             return "literal", int(text)
         case "float":
