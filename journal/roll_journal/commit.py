@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from roll_journal.errors import Damaged, UnknownFormat
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAGIC = b"ROLL"
 _PREFIX = struct.Struct("<4sHIQ")
 
@@ -86,10 +86,10 @@ def decode(value: bytes | memoryview) -> Commit:
     # The version seeds the checksum, which tells a later format from a damaged version field.
     if magic != MAGIC or len(index) != size or checksum(index, version) != expected:
         raise Damaged("a commit's index fails its checksum")
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise UnknownFormat(
-            f"the journal has format version {version} and this release reads {FORMAT_VERSION}; "
-            "run the release that wrote it"
+            f"the journal has format version {version} and this release reads up to "
+            f"{FORMAT_VERSION}; run the release that wrote it"
         )
     try:
         commit = Commit(*msgpack.unpackb(index, use_list=False, strict_map_key=False))

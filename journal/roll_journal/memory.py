@@ -1,6 +1,7 @@
 """The interface that both journals offer, and the one that has no disk."""
 
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
@@ -14,6 +15,7 @@ class Log(Protocol):
     """What a user of either journal may rely on. `Journal` documents each method."""
 
     durable: bool
+    identity: str
     end: int
     clock: Callable[[], float]
 
@@ -41,6 +43,7 @@ class MemoryJournal:
 
     def __init__(self, capacity_bytes: int, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
+        self.identity = uuid.uuid4().hex
         self.end = 1
         self._free_bytes = capacity_bytes
         self._records: dict[int, Record] = {}

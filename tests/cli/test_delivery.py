@@ -61,7 +61,7 @@ def test_drain_says_when_it_ran_out_of_time(shared, name):
     shared.queue.flush()
 
 
-def test_retry_names_the_letter_that_would_overwrite_a_newer_write(shared, name):
+def test_retry_does_not_overwrite_a_newer_write(shared, name):
     shared.milvus.create(name)
     with shared.milvus.faults.fail(1100, "bad\nrow \x1b[2J", keys={"safe", "stale", "junk"}):
         safe, stale, junk = (
@@ -73,13 +73,11 @@ def test_retry_names_the_letter_that_would_overwrite_a_newer_write(shared, name)
     assert len(table.splitlines()) == 4 and "\x1b" not in table
     assert shared.json("dead", "show", junk.seq)[0]["writes"][0]["row"] == memory("junk")
     assert shared.run("dead", "drop", junk.seq).stdout == "Dropped 1 dead letter.\n"
-    report = shared.run("dead", "retry", "--all", code=1).stdout
-    assert f"Left {stale.seq}: " in report and "--force" in report
+    report = shared.run("dead", "retry", "--all").stdout
+    assert "later writes replace them: 1 row." in report
     assert shared.queue.wait(safe).state == "delivered"
+    assert shared.queue.wait(stale).state == "delivered"
     assert shared.milvus.rows(name) == [memory("safe"), memory("stale", text="newer")]
-    shared.run("dead", "retry", stale.seq, "--force")
-    shared.queue.flush()
-    assert shared.milvus.rows(name) == [memory("safe"), memory("stale")]
 
 
 @pytest.mark.parametrize("consistency", ["strict", "stable-rows"])

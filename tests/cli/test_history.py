@@ -169,7 +169,7 @@ def test_a_write_during_a_refill_lands_after_it(shared, name, monkeypatch):
 
     def start_writing():
         later.append(threads.submit(write))
-        wait_until(lambda: shared.queue.status()["admission"]["reads"]["active"], what="the hold")
+        wait_until(lambda: shared.queue.status()["calls"]["held"], what="the hold")
 
     with ThreadPoolExecutor() as threads:
         between_batches(monkeypatch, start_writing)

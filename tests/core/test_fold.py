@@ -3,8 +3,9 @@ from itertools import repeat
 
 import pytest
 
-from milvus_queue.core.fold import Fold, Scope
+from milvus_queue.core.fold import Fold
 from milvus_queue.core.ops import Op
+from milvus_queue.core.reducer import Scope
 
 ANYWHERE = Scope()
 

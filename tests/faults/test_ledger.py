@@ -12,7 +12,7 @@ import pytest
 import roll_journal.journal
 import roll_journal.segment
 from milvus_queue.core import records
-from milvus_queue.signals import Heartbeat
+from milvus_queue.core.heartbeat import Heartbeat
 from milvus_queue.store import repair
 from milvus_queue.store.committer import INLINE_BYTES, Committer
 from milvus_queue.store.ledger import Ledger
@@ -33,7 +33,7 @@ def restarted(ledger, **options):
     ledger.journal.close()
     with closing(Journal(ledger.journal.directory, readonly=True)) as journal:
         again = Ledger(journal)
-        again.effects.append(lambda: pytest.fail("a replayed record had an effect"))
+        again.effects.append(lambda _: pytest.fail("a replayed record had an effect"))
         again.replay(**options)
         return again
 

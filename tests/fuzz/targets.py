@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest as checksum
 from milvus_queue.core import ops, wire
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.milvus.filters import check, literals
-from milvus_queue.store import export
+from milvus_queue.store.decoding import decode
 from roll_journal import Damaged, Record, UnknownFormat, commit
 from tests.support.samples import numbered_schema
 from tests.support.schemas import schema_of
@@ -47,7 +47,7 @@ def items(data):
 
 def write_body(data):
     with suppress(InvalidWrite):
-        write = export.decode(Record(1, 0.0, (), data))
+        write = decode(Record(1, 0.0, (), data))
         assert write.items and ops.Op(write.op) is not None
 
 

@@ -13,7 +13,7 @@ from pymilvus import DataType, MilvusClient
 from pymilvus.grpc_gen import milvus_pb2
 
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.ops import Op, Write
+from milvus_queue.core.ops import ITEMLESS_OPS, Op, Write
 from milvus_queue.milvus import writes
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_once
@@ -174,7 +174,7 @@ def test_whatever_the_door_accepts_can_be_sent(schemas):
                     seen.update(column.field_name for column in getattr(request, "fields_data", ()))
                     seen.update([Op(write.op), *(write.field_ops or {}).values(), write.namespace])
 
-    assert seen.keys() >= {*Op, *FIELDS, *FIELD_OPS[:2], "$meta", "team", "refused"}
+    assert seen.keys() >= {*Op, *FIELDS, *FIELD_OPS[:2], "$meta", "team", "refused"} - ITEMLESS_OPS
 
 
 @pytest.mark.parametrize("op", [Op.UPDATE, Op.PARTIAL_UPSERT])

@@ -1,5 +1,7 @@
 """The drain of a real daemon, where gRPC or the process itself matters."""
 
+import os
+import sys
 import urllib.error
 import urllib.request
 
@@ -81,22 +83,23 @@ def broken_daemon(daemons, standin, tmp_path, statement, **options):
     """A daemon that runs `statement` in place of sending, and is quick to call a pass hung."""
     (tmp_path / "sitecustomize.py").write_text(
         "import asyncio\n"
-        "from milvus_queue.queue.drain import scheduler as drain, sending as sender\n"
-        "drain._PASS_SLACK_S = 0\n"
+        "from milvus_queue.queue.drain import passes, sending\n"
+        "passes.SLACK_S = 0\n"
         f"async def write(*_):\n    {statement}\n"
-        "sender.Sender.write = write\n"
+        "sending.Sender.write = write\n"
     )
     standin.create("memories")
     settings = {"drain": {"timeout": "0.4s"}}
-    daemon = daemons(standin, settings=settings, env={"PYTHONPATH": tmp_path}, **options)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    daemon = daemons(standin, settings=settings, env={"PYTHONPATH": path}, **options)
     daemon.client().upsert("memories", memory("a"))
     return daemon
 
 
-def test_a_drain_that_raises_stops_the_daemon_and_loses_nothing(standin, daemons, tmp_path):
+def test_a_drain_that_raises_holds_its_collection_and_loses_nothing(standin, daemons, tmp_path):
     daemon = broken_daemon(daemons, standin, tmp_path, "raise RuntimeError('a broken drain')")
-    assert daemon.wait() != 0
-    assert "a broken drain" in daemon.log_text()
+    wait_until(lambda: "a broken drain" in str(daemon.status()["problems"]))
+    assert daemon.stop() == 0
     daemon.env.clear()
     daemon.start().wait_drained()
     assert standin.rows("memories") == [memory("a")]

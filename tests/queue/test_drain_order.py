@@ -10,7 +10,7 @@ from milvus_queue.core.errors import OutcomeUnknown, QueueFull
 from milvus_queue.core.ops import Op
 from milvus_queue.queue.drain import runs as run
 from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
-from tests.simulation.setups import BAD, heal, on_writes, one_run, outage, refuse_bad_rows, sent
+from tests.simulation.setups import BAD, on_writes, one_run, outage, refuse_bad_rows, sent
 from tests.simulation.world import Crashed, row, simulated
 from tests.support.model import Code
 
@@ -213,8 +213,8 @@ async def test_a_read_at_the_moment_that_a_delivery_is_recorded_sees_it(world):
     await world.drained()
     await world.upsert("a", row(1, x=2))
     guarantees = []
-    delivered = world.queue.drain.delivered
-    world.queue.parts.ledger.effects.append(lambda: guarantees.append(delivered["a"].timestamp))
+    owner = world.queue.owners.of("a")
+    world.queue.ledger.effects.append(lambda _: guarantees.append(owner.delivered.timestamp))
     await world.drained()
     assert guarantees[-1] == world.model.last_timestamp
     assert await world.query("a", "id == 1") == [row(1, x=2)]
@@ -234,17 +234,14 @@ async def test_writes_under_an_alias_keep_their_place_even_if_it_cannot_be_looke
     world.milvus.trouble = lambda call: b"nick" in call.payload and refusal(Code.RATE_LIMIT)
     world.milvus.state = "up"
     await asyncio.sleep(10)
-    assert world.rows("a") == [row(1, x=0)]
-    heal(world)
-    await world.drained()
-    assert world.rows("a") == [row(1, x=2)]
+    assert (world.rows("a"), world.state.pending) == ([row(1, x=2)], 0)
 
 
 @simulated
 async def test_an_alias_and_its_collection_never_wait_for_each_other(world):
     await write_under_both_names(world)
     for lane in ("a", "nick"):
-        await world.queue.parts.committer.record(records.end(lane, late=True))
+        await world.queue.committer.record(records.end(lane, late=True))
     world.milvus.state = "up"
     await world.drained()
     assert world.rows("a") == [row(1, x=2)]
@@ -253,11 +250,11 @@ async def test_an_alias_and_its_collection_never_wait_for_each_other(world):
 @simulated
 async def test_a_pause_under_an_unknown_alias_holds_the_collection_until_either_resumes(world):
     await write_under_both_names(world)
-    await world.queue.pause("nick", True)
+    await world.queue.control.pause("nick", True)
     world.milvus.state = "up"
     await asyncio.sleep(10)
     assert not world.milvus.writes
-    await world.queue.pause("a", False)
+    await world.queue.control.pause("a", False)
     await world.drained()
 
 
@@ -266,7 +263,7 @@ async def test_lanes_that_are_waited_on_do_not_starve_one_that_is_not(world):
     async def write_and_wait(name):
         while True:
             seq = (await world.upsert(name, row(1))).seq
-            await world.ask(lambda queue, seq=seq: queue.wait(name, seq, 60))
+            await world.ask(lambda queue, seq=seq: queue.control.wait(name, seq, 60))
 
     on_writes(world, Trouble(delay_s=0.05))
     names = [f"busy{number}" for number in range(3 * world.settings.drain.concurrency)]
@@ -282,3 +279,30 @@ async def test_lanes_that_are_waited_on_do_not_starve_one_that_is_not(world):
 
     for task in busy:
         task.cancel()
+
+
+def tenants(world):
+    return sorted((found["x"], found["text"]) for found in world.rows("tenants"))
+
+
+@pytest.mark.parametrize("lost_replies", [0, 1, 2])
+@pytest.mark.parametrize("together", [False, True])
+@simulated
+async def test_an_insert_never_removes_another_tenants_row(world, together, lost_replies):
+    world.create("tenants", tenant=True)
+    rows = [row(1, x=1, text="old"), row(1, x=1, text="new"), row(1, x=2, text="other", red=0.1)]
+    for some in [rows] if together else [[one] for one in rows]:
+        on_writes(world, LOST_REPLY, times=lost_replies)
+        await world.write("tenants", Op.INSERT, some)
+        await world.drained()
+    assert tenants(world) == [(1, "new"), (2, "other")]
+
+
+@simulated
+async def test_tenants_inserts_need_no_loaded_collection(world):
+    world.create("tenants", tenant=True)
+    world.model.collection("tenants").loaded = False
+    for x in (1, 2):
+        await world.write("tenants", Op.INSERT, [row(1, x=x)])
+    await world.drained(within_s=1)
+    assert tenants(world) == [(1, ""), (2, "")]

@@ -21,13 +21,13 @@ from tests.support.faults import PROBES
 async def test_the_circuit_opens_after_five_failures_and_closing_starts_the_drain(world):
     world.milvus.calls.clear()
     world.milvus.kill()
-    await world.until(lambda: world.queue.parts.link.circuit.state == "open", every_s=0.001)
+    await world.until(lambda: world.queue.link.circuit.state == "open", every_s=0.001)
     assert len(world.milvus.calls) == 5
     await world.upsert("a", row(1))
-    assert (await world.queue.drain.attempt(10))["result"] == "circuit-open"
+    assert (await world.queue.control.drain(10))["result"] == "circuit-open"
     world.milvus.state = "up"
     await world.drained(within_s=3)
-    assert world.queue.parts.link.circuit.state == "closed"
+    assert world.queue.link.circuit.state == "closed"
 
 
 @pytest.mark.parametrize("state", ["dead", "silent"])
@@ -54,7 +54,7 @@ async def test_the_first_read_after_an_outage_waits_for_the_backlog(world):
     await outage(world)
     await asyncio.sleep(60)
     world.milvus.state = "up"
-    await world.until(lambda: world.queue.parts.link.up)
+    await world.until(lambda: world.queue.link.up)
     assert await world.query("a", "id == 1") == [row(1)]
 
 
@@ -82,9 +82,23 @@ async def test_a_milvus_that_died_with_a_call_in_flight_is_not_waited_for(world)
     await world.drained(within_s=3)
 
 
+@simulated
+async def test_a_collection_that_an_operator_released_stays_released_on_full_milvus(world):
+    await world.upsert("a", row(1))
+    await asyncio.sleep(40)
+    await outage(world)
+    world.model.release_all()
+    world.restart()
+    world.milvus.state = "up"
+    await asyncio.sleep(40)
+    assert not world.model.collection("a").loaded
+
+
 @pytest.mark.parametrize("restart", [False, True])
 @simulated
-async def test_only_what_was_loaded_before_an_outage_is_loaded_again(world, restart):
+async def test_lite_loads_again_only_what_was_loaded_before_an_outage(world, restart):
+    world.model.version = "milvus_lite-3.2.2"
+    world.restart()
     world.model.collection("b").loaded = False
     await world.upsert("a", row(1))
     await asyncio.sleep(40)
@@ -130,7 +144,7 @@ async def test_a_backlog_across_three_segments_survives_a_crash_in_an_outage(wor
 @simulated
 async def test_a_delivery_is_recorded_only_after_milvus_has_synced(world):
     synced = asyncio.Event()
-    world.queue.parts.sync_milvus = synced.wait
+    world.queue.link.sync = synced.wait
     receipt = await world.upsert("a", row(1))
     await asyncio.sleep(5)
     assert world.rows("a") and world.fate(receipt) == "pending"

@@ -33,4 +33,15 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
 def simulate(coroutine):
     with asyncio.Runner(loop_factory=VirtualLoop, debug=False) as runner:
-        return runner.get_loop().run_until_complete(coroutine)
+        try:
+            return runner.get_loop().run_until_complete(coroutine)
+        finally:
+            runner.run(_end_every_task())
+
+
+async def _end_every_task():
+    """As the end of a process would. Some tasks put off their first cancellation."""
+    while others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.sleep(0)

@@ -19,6 +19,7 @@ class Segment(NamedTuple):
 class Disk:
     def __init__(self):
         self.commits = []  # all that was ever written, pruned or not, for the checks
+        self.bodies = {}  # likewise
         self.records = {}  # those that are not pruned
         self.segments = []
         self.end = 1
@@ -44,7 +45,7 @@ class DiskJournal(MemoryJournal):
     def __init__(self, disk, clock, step=lambda: None):
         super().__init__(1 << 40, clock)
         self._disk, self._step = disk, step
-        self.end = disk.end
+        self.end, self.identity = disk.end, "simulated"
 
     def append(self, entries):
         disk = self._disk
@@ -60,6 +61,7 @@ class DiskJournal(MemoryJournal):
             disk.end = commit.end
             for seq, (head, body) in enumerate(entries, commit.first):
                 disk.records[seq] = Record(seq, commit.time, head, body)
+                disk.bodies[seq] = body
         self._step()
         if trouble:
             raise CommitFailed("simulated")

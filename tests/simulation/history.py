@@ -2,10 +2,21 @@
 
 import asyncio
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 
-from milvus_queue.core.errors import InvalidWrite, MilvusAway, OutcomeUnknown, QueueError, QueueFull
+from milvus_queue.core.errors import (
+    InvalidRequest,
+    InvalidWrite,
+    MilvusAway,
+    OutcomeUnknown,
+    QueueError,
+    QueueFull,
+)
 from milvus_queue.core.ops import Op
+from milvus_queue.milvus.columns import read_columns
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.schema import Schema
 from milvus_queue.signals import Signal
 from milvus_queue.store.ledger import Ledger
 from tests.simulation import oracle
@@ -13,7 +24,7 @@ from tests.simulation.disk import DiskJournal
 from tests.simulation.milvus import LOST_CALL, LOST_REPLY, Trouble, refusal
 from tests.simulation.oracle import AMBIGUOUS, AUTO, REFUSED, TOO_LONG, Write
 from tests.simulation.world import Crashed, World, row
-from tests.support.model import Code
+from tests.support.model import MESSAGES, Code
 
 TIMEOUT_S = 0.5
 ALIAS = "nickname"
@@ -46,12 +57,14 @@ class History:
         self.bad_calls = rng.choice([0, 0.1, 0.3, 0.5])
         self.op_weights = [weight * rng.choice([0.1, 1, 3]) for weight in _OP_WEIGHTS]
         self.read_share = rng.choice([0.05, 0.15, 0.4])
+        self.port_share = rng.choice([0, 0.3, 0.7])
         self.bad_rows = rng.choice([0, 0.1, 0.3])
         self.forces = rng.random() < 0.2
         self.refusing = {REFUSED: Code.INVALID, AMBIGUOUS: Code.UNTYPED}
         self.hiccups = 2  # errors that blame no row; three in a row are, by design, the row's fault
         self.numbers = count(1)
         self.calls, self.receipts, self.refused, self.reads, self.fates = {}, [], [], [], []
+        self.port_writes = []  # each with the records between its call and its acknowledgement
         self.story = []
         self._commits = Signal()
 
@@ -74,7 +87,8 @@ class History:
 
     async def _pause(self):
         if self.rng.random() < 0.25:
-            await self._commits.wait(0.05)  # races cluster around a commit
+            end = self.world.disk.end  # races cluster around a commit
+            await self._commits.until(lambda: self.world.disk.end > end, 0.05)
         else:
             await asyncio.sleep(self.rng.choice([0, 0, 0.002, 0.02, 0.03, 0.3]))
 
@@ -85,6 +99,8 @@ class History:
             name = self.rng.choice(self.names)
             if name != AUTO and self.rng.random() < self.read_share:
                 await self._read(name)
+            elif self.rng.random() < self.port_share:
+                await self._write_through_the_port(name)
             else:
                 await self._write(name, session, call)
             await self._pause()
@@ -136,12 +152,51 @@ class History:
             if self.rng.random() < 0.9:  # otherwise the acknowledgement is lost on its way
                 return
 
+    async def _write_through_the_port(self, name):
+        world, write = self.world, self._invent("a" if name == ALIAS else name)
+        timeout_s, start = self.rng.choice([0.05, 1, 3]), world.disk.end
+        if name != AUTO and write.op in ("insert", "update", "append"):  # the port has no such op
+            write = Write(write.collection, "truncate", [None])
+            call = world.call("TruncateCollection", None, timeout_s, collection_name=name)
+        elif write.op in ("delete", "filter"):
+            text = f"id in {write.items}" if write.op == "delete" else f"x == {write.items[0]}"
+            fields = {"collection_name": name, "partition_name": write.partition, "expr": text}
+            call = world.call("Delete", None, timeout_s, **fields)
+        elif write.op == "partial":
+            write.items = write.items[:1]  # one request's rows must all have the same fields
+            arguments = name, write.items, write.partition, timeout_s
+            call = world.call_with_rows("Upsert", *arguments, partial_update=True)
+        else:
+            call = world.call_with_rows(
+                write.op.title(), name, write.items, write.partition, timeout_s
+            )
+        with suppress(Crashed, QueueError, Fault):
+            if not (await call).status.code:
+                self.tell("acknowledged on the port", write)
+                self.port_writes.append((write, range(start, world.disk.end)))
+
     async def _read(self, name):
-        key, seen = self.rng.choice(self.keys), max((r.seq for _, r in self.receipts), default=0)
-        with suppress(Crashed, MilvusAway):
-            rows = await self.world.query(name, f"id == {key}", self.rng.choice([0.1, 1]))
+        rng, world = self.rng, self.world
+        key, timeout_s = rng.choice(self.keys), rng.choice([0.1, 1])
+        receipts, on_the_port = [r.seq for _, r in self.receipts], [*self.port_writes]
+        with suppress(Crashed, MilvusAway, InvalidRequest, Fault):
+            if rng.random() < self.port_share:
+                fields = {"collection_name": name, "expr": f"id == {key}", "output_fields": ["*"]}
+                reply = await world.call(
+                    "Query", None, timeout_s, use_default_consistency=True, **fields
+                )
+                if reply.status.code:
+                    return
+                rows = read_columns(reply.fields_data, self._schema, plain=True)
+            else:
+                rows = await world.query(name, f"id == {key}", timeout_s)
             self.tell("read", name, key, rows)
-            self.reads.append(("a" if name == ALIAS else name, key, seen, rows))
+            self.reads.append(("a" if name == ALIAS else name, key, receipts, on_the_port, rows))
+
+    @cached_property
+    def _schema(self):
+        request = MESSAGES["DescribeCollection"][0](collection_name="a")
+        return Schema(self.world.model.call("DescribeCollection", request))
 
     # Bad luck, and the operator
 
@@ -198,9 +253,9 @@ class History:
 
     async def _prune(self):
         async def prune(queue):
-            ledger = queue.parts.ledger
-            await queue.parts.committer.settle()
-            if not queue.parts.committer.unsure:
+            ledger = queue.ledger
+            await queue.committer.settle()
+            if not queue.committer.unsure:
                 ledger.roll()
                 self.world.disk.prune(ledger.state.needed(before=ledger.journal.end))
 
@@ -208,13 +263,13 @@ class History:
 
     async def _hold(self):
         name = self.rng.choice([None, *self.names])
-        await self.world.ask(lambda queue: queue.pause(name, True))
+        await self.world.ask(lambda queue: queue.control.pause(name, True))
         await self._pause()
-        await self.world.ask(lambda queue: queue.pause(name, False))
+        await self.world.ask(lambda queue: queue.control.pause(name, False))
 
     async def _clear(self):
         name = self.rng.choice([None, *self.names])
-        await self.world.ask(lambda queue: queue.clear(name))
+        await self.world.ask(lambda queue: queue.control.clear(name))
 
     async def _retry(self):
         if self.rng.random() < 0.3:
@@ -225,12 +280,12 @@ class History:
         await self.world.ask(lambda queue: queue.dead.drop(None))
 
     async def _try_now(self):
-        await self.world.ask(lambda queue: queue.drain.attempt(0.1))
+        await self.world.ask(lambda queue: queue.control.drain(0.1))
 
     async def _ask_fate(self):
         if self.receipts:
             write, receipt = self.rng.choice(self.receipts)
-            fate, _ = await self.world.ask(lambda q: q.wait(receipt.lane, receipt.seq, 0.1))
+            fate, _ = await self.world.ask(lambda q: q.control.wait(receipt.lane, receipt.seq, 0.1))
             self.fates.append((write, fate))
 
     async def _calm_down(self):
@@ -238,14 +293,14 @@ class History:
         world = self.world
         self.crashes = self.bad_commits = self.bad_calls = 0
         world.milvus.state = "up"
-        await world.ask(lambda queue: queue.pause(None, False))
+        await world.ask(lambda queue: queue.control.pause(None, False))
         for retrying in (False, True):
             if retrying:
                 await self._retry()
-            if await world.ask(lambda queue: queue.flush(3)):
+            if await world.ask(lambda queue: queue.control.flush(3)):
                 # Rows that all fail for no stated reason rightly hold their lane.
                 self.refusing.pop(AMBIGUOUS, None)
-                behind = await world.ask(lambda queue: queue.flush(30))
+                behind = await world.ask(lambda queue: queue.control.flush(30))
                 assert not behind, f"{behind} never drained"
         await world.until(lambda: not (world.state.lanes or world.milvus.in_flight), 30, 0.3)
         world.life.end()
@@ -254,28 +309,31 @@ class History:
 
     def _check(self):
         world = self.world
-        writes = oracle.read_journal(world.disk.heads(), self.calls)
+        writes = oracle.read_journal(
+            world.disk.heads(), world.disk.bodies, self.calls, lambda n: "a" if n == ALIAS else n
+        )
         assert not world.milvus.overlaps, "two writes to one collection were in flight"
         for write in self.refused:
             assert not write.seq, f"refused, yet journaled: {write}"
         for write, receipt in self.receipts:
             assert receipt.seq == write.seq, f"{receipt} is not for {write}"
             assert world.fate(receipt) == write.fate != "pending", f"wrong fate for {write}"
+        for write, records in self.port_writes:
+            write.seq = _seq_of(write, records, writes)
         for write, fate in self.fates:
             assert fate in ("pending", "dead", write.fate), f"once said to be {fate}: {write}"
         for write in writes:
             oracle.require_cause_of_death(write)
-            if write.fate == "dead" and not write.retry:
+            if write.still_dead:
                 assert write.seq in world.disk.records, f"a dead letter was pruned: {write}"
-            if write.retry and not self.forces:
-                oracle.require_safe_retry(write, writes)
         self._check_milvus(writes)
         self._check_reads(writes)
-        self._check_replays()
+        self._check_replays(writes)
 
     def _check_milvus(self, writes):
         for name in sorted({*self.names} - {ALIAS}):
             held = {w.key(item): [] for w in writes if w.collection == name for item in w.items}
+            held.pop(None, None)
             for partition, rows in self.world.model.rows_by_partition(name).items():
                 for found in rows:
                     key = found["id"]
@@ -288,27 +346,23 @@ class History:
                 assert tuple(sorted(state)) in possible, f"for key {key}, {name} holds {state}"
 
     def _check_reads(self, writes):
-        for name, key, seen, rows in self.reads:
+        for name, key, receipts, on_the_port, rows in self.reads:
+            seen = max([0, *receipts, *(write.seq for write, _ in on_the_port)])
             states = oracle.states_after(seen, writes, name, key)
             # Milvus shows one row for a key, even if it has one in each partition.
             possible = (row for state in states for _, row in state or [("", None)])
             found = oracle.freeze(rows[0]) if rows else None
             assert found in possible, f"after write {seen}, a read of key {key} gave {found}"
 
-    def _check_replays(self):
+    def _check_replays(self, writes):
         world = self.world
         for full in (False, True):
             ledger = Ledger(DiskJournal(world.disk, world.wall_clock))
             ledger.replay(full=full)
             assert _contents(ledger.state) == _contents(world.state), f"replay, {full=}, differs"
         counters = world.state.counters
-        assert counters.accepted == counters.delivered + counters.dead + self._cleared_rows()
-
-    def _cleared_rows(self):
-        writes = [write for write in self.calls.values() if write.seq]
-        for write in writes:
-            writes += [write.retry] if write.retry else []
-        return sum(len(write.items) for write in writes if write.outcome == "cleared")
+        cleared = sum(len(w.items) for w in writes if w.outcome == "cleared" and not w.attended)
+        assert counters.accepted == counters.delivered + counters.dead + cleared
 
     def report(self):
         """All that happened, for a person who is looking into a failure."""
@@ -320,6 +374,19 @@ class History:
         journal = [(seq, head, writes.get(seq, "")) for seq, head in self.world.disk.heads()]
         lines = [*journal, *sorted(self.story + calls, key=lambda line: line[0])]
         return "\n".join(" ".join(map(str, line)) for line in lines)
+
+
+def _seq_of(write, records, writes):
+    """Where the journal holds a write that the port acknowledged."""
+    alike = (
+        found.seq
+        for found in writes
+        if found.seq in records and found.outcome != "refused"
+        if (found.collection, found.op, found.items) == (write.collection, write.op, write.items)
+    )
+    seq = min(alike, default=None)
+    assert seq, f"acknowledged on the port, and not in the journal: {write}"
+    return seq
 
 
 def _contents(state):

@@ -4,9 +4,15 @@ A key's state is its rows by partition. Where the queue promises nothing, as for
 cleared or is in doubt, both outcomes are followed, so each key has a set of possible states.
 """
 
+import re
 from dataclasses import dataclass, field
 
-WRITE, BEGIN, END, CLEAR, PAUSE, DROP, RETRY = range(7)  # from the journal's format
+import msgpack
+
+# From the journal's format:
+WRITE, END, CLEAR, DROP, RETRY, ATTEND, ANSWER, MOVE = 0, 2, 3, 5, 6, 9, 10, 11
+OPS = ["upsert", "insert", "update", "partial", "delete", "filter", "truncate", "drop", "unknown"]
+
 REFUSED, AMBIGUOUS, TOO_LONG = "refused!", "ambiguous!", "long" * 20  # values for `text`
 AUTO = "auto"  # the auto-id collection, whose rows are told apart by `x`
 
@@ -17,22 +23,23 @@ class Write:
     op: str
     items: list  # rows, keys, or the value of `x` that a filter matches
     partition: str = ""
+    spared: tuple = ()  # keys that a retried filter leaves alone
     # Filled in from the journal:
     seq: int = 0
     lane: str = ""
-    outcome: str = "pending"  # or "settled" or "cleared"
-    dead: set = field(default_factory=set)  # places in `items`
+    attended: bool = False
+    outcome: str = "pending"  # or "settled", "cleared" or, if it is attended, "refused"
+    dead: set = field(default_factory=set)  # places in `items` that did not land in their turn
+    still_dead: bool = False
     in_doubt: bool = False
     dropped: bool = False
-    retry: "Write | None" = None
+    retries: list = field(default_factory=list)
 
     @property
     def fate(self):
-        if self.retry:
-            return self.retry.fate
-        if self.dropped:
-            return "cleared"
-        return "dead" if self.dead else {"settled": "delivered"}.get(self.outcome, self.outcome)
+        own = "dead" if self.still_dead else "cleared" if self.dropped else self.outcome
+        fates = {own.replace("settled", "delivered"), *(retry.fate for retry in self.retries)}
+        return next(fate for fate in ("dead", "pending", "cleared", "delivered") if fate in fates)
 
     @property
     def once(self):
@@ -40,42 +47,69 @@ class Write:
 
     def key(self, item):
         """None for a filter."""
-        if self.op in ("delete", "filter"):
+        if self.op in ("delete", "filter", "truncate"):
             return item if self.op == "delete" else None
         return item["x" if self.collection == AUTO else "id"]
 
 
-def read_journal(heads, calls):
-    """The writes in journal order, with what the journal says became of each."""
-    writes, letter = {}, None
+def read_journal(heads, bodies, calls, collection_of):
+    """The writes in journal order, with what the journal says became of each.
+
+    The socket's are looked up in `calls`. The port's, and retries, are read from their bodies.
+    """
+    writes, letter, owed = {}, None, 0
     for seq, (kind, *rest) in heads:
-        if kind == WRITE:
-            if letter:
-                items = [letter.items[place] for place in sorted(letter.dead)]
-                write = letter.retry = Write(letter.collection, letter.op, items, letter.partition)
-            else:
+        if kind in (WRITE, ATTEND):
+            if kind == WRITE and rest[3]:
                 write = calls[rest[3], rest[4]]
                 assert not write.seq, f"a resend was journaled again, as {seq}: {write}"
-            write.seq, write.lane, writes[seq], letter = seq, rest[0], write, None
+            else:
+                write = _from_body(collection_of(rest[0]), bodies[seq])
+            if owed:
+                letter.retries.append(write)
+                owed -= 1
+            write.seq, write.lane, write.attended, writes[seq] = seq, rest[0], kind == ATTEND, write
         elif kind in (END, CLEAR):
             for write in writes.values():
                 if write.lane == rest[0] and write.seq <= rest[1] and write.outcome == "pending":
+                    assert kind == CLEAR or not write.attended, f"settled unanswered: {write}"
                     write.outcome = "settled" if kind == END else "cleared"
             for dead, places, _, in_doubt in rest[3] if kind == END else ():
                 writes[dead].dead = set(places or range(len(writes[dead].items)))
-                writes[dead].in_doubt = in_doubt
+                writes[dead].still_dead, writes[dead].in_doubt = True, in_doubt
+        elif kind == ANSWER and (write := writes[rest[1]]).outcome == "pending":
+            write.outcome = "refused" if rest[2] == "refused" else "settled"
+            write.in_doubt = rest[2] == "unknown"
+        elif kind == MOVE:
+            for write in writes.values():
+                if write.lane == rest[0] and write.outcome == "pending":
+                    write.lane = rest[1]
         elif kind == RETRY:
-            letter = writes[rest[0]]
-            assert letter.fate == "dead" and not letter.retry, f"no dead letter: {letter}"
+            letter, owed = writes[rest[0]], rest[1]
+            assert letter.still_dead, f"no dead letter: {letter}"
+            letter.still_dead = bool(rest[2])
         elif kind == DROP:
             for dropped in rest[0]:
-                writes[dropped].dropped = True
+                writes[dropped].dropped, writes[dropped].still_dead = True, False
     return list(writes.values())
+
+
+def _from_body(collection, body):
+    op, partition, _, field_ops, *_, items = msgpack.unpackb(body)
+    op, spared = "append" if field_ops else OPS[op], ()
+    if op == "filter":
+        value, *spared = map(int, re.findall(r"\d+", items[0]))
+        items = [value]
+    elif op == "truncate":
+        items = [None]
+    elif op != "delete":
+        items = [row | {"vector": [1.0, 2.0]} if "vector" in row else row for row in items]
+    return Write(collection, op, items, partition, tuple(spared))
 
 
 def require_cause_of_death(write):
     if write.in_doubt:
-        assert write.once, f"in doubt, yet safe to repeat: {write}"
+        assert write.once or write.attended, f"in doubt, yet safe to repeat: {write}"
         return
     texts = [item.get("text") if isinstance(item, dict) else None for item in write.items]
     whole = TOO_LONG in texts or (write.once and REFUSED in texts)
@@ -83,16 +117,6 @@ def require_cause_of_death(write):
         incomplete = write.op == "partial" and "vector" not in write.items[place]
         cause = whole or incomplete or texts[place] in (REFUSED, AMBIGUOUS)
         assert cause, f"row {place} is sound, yet dead: {write}"
-
-
-def require_safe_retry(letter, writes):
-    assert letter.op != "filter" and not letter.in_doubt, f"retried without force: {letter}"
-    keys = {None, *map(letter.key, letter.retry.items)}
-    for write in writes:
-        if write.collection == letter.collection != AUTO:
-            overtakes = letter.seq < write.seq < letter.retry.seq
-            clash = overtakes and keys.intersection(map(write.key, write.items))
-            assert not clash, f"the retry of {letter} went on top of {write}"
 
 
 def freeze(row):
@@ -117,9 +141,9 @@ def _states(writes, collection, key, repeats, certain_until=float("inf")):
     steps = [
         (write, place, item)
         for write in writes
-        if write.collection == collection
+        if write.collection == collection and write.outcome != "refused"
         for place, item in enumerate(write.items)
-        if write.key(item) in (key, None)
+        if write.key(item) in (key, None) and key not in write.spared
     ]
     states, unsure = {()}, []
     for number, (write, place, item) in enumerate(steps):
@@ -157,6 +181,8 @@ def _after(states, write, item):
 
 def _apply(state, write, item):
     """None if Milvus cannot have taken the row in this state."""
+    if write.op == "truncate":
+        return ()
     if write.collection == AUTO:
         return (*state, ("_default", freeze(item)))
     rows = {partition: dict(row) for partition, row in state}

@@ -33,14 +33,14 @@ def heal(world):
 @asynccontextmanager
 async def one_run(world):
     """The writes made in here are all pending when the drain first looks."""
-    await world.ask(lambda queue: queue.pause(None, True))
+    await world.ask(lambda queue: queue.control.pause(None, True))
     yield
-    await world.ask(lambda queue: queue.pause(None, False))
+    await world.ask(lambda queue: queue.control.pause(None, False))
 
 
 async def outage(world):
     world.milvus.kill()
-    await world.until(lambda: world.queue.parts.link.circuit.state == "open")
+    await world.until(lambda: world.queue.link.circuit.state == "open")
 
 
 def sent(world):

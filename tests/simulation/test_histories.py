@@ -23,8 +23,11 @@ async def _play(seed):
 
 
 def play(seed):
-    with capture_logs():
-        return simulate(_play(seed))
+    with capture_logs() as logs:
+        history = simulate(_play(seed))
+    faults = [entry for entry in logs if "a fault in the daemon" in entry["event"]]
+    assert not faults, f"seed {seed}: {faults}"
+    return history
 
 
 @pytest.mark.parametrize("first", range(0, QUICK, 150))

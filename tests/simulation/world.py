@@ -11,34 +11,38 @@ import asyncio
 import inspect
 import random
 import struct
-from functools import cache, wraps
+from functools import cache, lru_cache, partial, wraps
 
 import msgpack
 from pymilvus import CollectionSchema, DataType, FieldSchema
+from pymilvus.client.abstract import CollectionSchema as DescribedSchema
+from pymilvus.client.prepare import Prepare
 from structlog.testing import capture_logs
 
 from milvus_queue.core import settings
 from milvus_queue.core.ops import Op, Request
 from milvus_queue.core.wire import Repack
 from milvus_queue.milvus.reads import Read
-from milvus_queue.queue.parts import Parts
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.checking import decode_packed
+from milvus_queue.queue.intake import Submission
 from milvus_queue.queue.queue import Queue
 from milvus_queue.store.ledger import Ledger
 from tests.simulation.clock import simulate
 from tests.simulation.disk import Disk, DiskJournal
 from tests.simulation.milvus import Connection, Milvus
-from tests.support.model import Model
+from tests.support.model import MESSAGES, Model
 
 EPOCH = 1_800_000_000
 MAX_TEXT = 32
 
 
 @cache
-def schema(auto_id=False, dim=2):
+def schema(auto_id=False, dim=2, tenant=False):
     fields = [
         FieldSchema("id", DataType.INT64, is_primary=True, auto_id=auto_id),
         FieldSchema("vector", DataType.FLOAT_VECTOR, dim=dim),
-        FieldSchema("x", DataType.INT64),
+        FieldSchema("x", DataType.INT64, is_partition_key=tenant),
         FieldSchema("text", DataType.VARCHAR, max_length=MAX_TEXT),
         FieldSchema("list", DataType.ARRAY, element_type=DataType.INT64, max_capacity=4096),
     ]
@@ -60,23 +64,24 @@ class Life:
 
     def __init__(self, world):
         self._world, self.over, self.tasks = world, False, []
+        self.ended = asyncio.get_running_loop().create_future()
         calls, end = len(world.milvus.calls), world.disk.end
         ledger = Ledger(DiskJournal(world.disk, world.wall_clock, self.step))
         effects = []
-        ledger.effects.append(lambda: effects.append("ran"))
+        ledger.effects.append(effects.append)
         ledger.replay()
         ledger.effects.pop()
-        parts = Parts(
+        self.queue = Queue(
             ledger,
             Connection(world.milvus, self.step),
             settings.Live(world.settings),
+            self._store,
             chance=random.Random(world.rng.random()).random,
             threads=False,
         )
         assert (effects, len(world.milvus.calls), world.disk.end) == ([], calls, end)
-        self.queue = Queue(parts, self._store)
         if world.disk.catalog:
-            parts.catalog.load(world.disk.catalog, parts.state.target)
+            self.queue.catalog.load(world.disk.catalog, ledger.state.target)
         self.spawn(self._run())
 
     async def _run(self):
@@ -98,6 +103,7 @@ class Life:
 
     def end(self):
         self.over = True
+        self.ended.cancel()
         self._world.milvus.caller_left(self._world.settings.drain.timeout)
         for task in self.tasks:
             task.cancel()
@@ -159,16 +165,17 @@ class World:
 
     @property
     def state(self):
-        return self.queue.parts.state
+        return self.queue.ledger.state
 
     async def ask(self, call):
         """Run `call(queue)` in the daemon, starting that first if it has died."""
         if self.life.over:
             self.restart()
         task = self.life.spawn(call(self.queue))
-        await asyncio.wait([task])
+        # A call that is seen through even when cancelled would wait for ever on a dead daemon.
+        await asyncio.wait([task, self.life.ended], return_when=asyncio.FIRST_COMPLETED)
         self.require_no_failure()
-        if task.cancelled():
+        if not task.done() or task.cancelled():
             raise Crashed
         return task.result()
 
@@ -190,7 +197,8 @@ class World:
             payload = msgpack.packb([_pack(item, packed) for item in items])
             request = Request("default", name, op, packed=packed, **options)
             try:
-                return await self.ask(lambda q, r=request, p=payload: q.intake.accept_packed(r, p))
+                one = Submission(request, len(payload), partial(decode_packed, request, payload))
+                return await self.ask(lambda queue, one=one: queue.intake.accept(one))
             except Repack as repack:
                 self._packed[name] = tuple(repack.fields)
 
@@ -208,10 +216,33 @@ class World:
 
     async def query(self, name, filter, timeout_s=10):
         read = Read(filter, output_fields=["*"])
-        return await self.ask(lambda queue: queue.reads.read("query", name, read, timeout_s))
+        return await self.ask(lambda queue: queue.client_reads.read("query", name, read, timeout_s))
+
+    async def call(self, method, request=None, timeout_s=None, **fields):
+        """A call on the port, with `request` or else one made of `fields`. Gives the reply."""
+        request_type, reply_type = MESSAGES[method]
+        payload = (request or request_type(**fields)).SerializeToString()
+        reply = await self.ask(lambda q: q.calls.serve(Call(method, payload, [], timeout_s)))
+        return reply_type.FromString(reply)
+
+    async def call_with_rows(self, method, name, rows, partition="", timeout_s=None, **options):
+        """An Insert or an Upsert on the port, as pymilvus makes it."""
+        build = Prepare.row_insert_param if method == "Insert" else Prepare.row_upsert_param
+        described = self.model.call(
+            "DescribeCollection", MESSAGES["DescribeCollection"][0](collection_name=name)
+        )
+        fields = _fields(described.SerializeToString())
+        request = build(name, rows, partition, fields_info=fields, enable_dynamic=True, **options)
+        return await self.call(method, request, timeout_s)
 
     def fate(self, receipt):
         return self.state.fate(receipt.lane, receipt.seq)[0]
+
+
+@lru_cache
+def _fields(described):
+    reply = MESSAGES["DescribeCollection"][1].FromString(described)
+    return DescribedSchema(reply).dict()["fields"]
 
 
 def _pack(item, vectors):

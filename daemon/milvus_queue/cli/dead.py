@@ -81,13 +81,13 @@ def show(place: Place, ids: tuple[int, ...], everything: bool, as_json: bool) ->
 
 
 @dead.command()
-@click.option("--force", is_flag=True, help="Even if it could overwrite a newer write.")
+@click.option("--force", is_flag=True, help="Send each as it is, even over a newer write.")
 @_with_ids
 def retry(place: Place, ids: tuple[int, ...], everything: bool, force: bool, as_json: bool) -> None:
-    """Queue dead letters again, where that is safe.
+    """Queue dead letters again, to give what their first order would have given.
 
-    One that could overwrite a newer write, or revive a deleted row, is named and left; the
-    command then exits 1.
+    Rows that a later write has replaced are not sent. A row whose result cannot be known is named
+    and left; the command then exits 1.
 
     \b
     Example:
@@ -96,9 +96,11 @@ def retry(place: Place, ids: tuple[int, ...], everything: bool, force: bool, as_
     report = place.ask("dead_retry", ids=_chosen(ids, everything), force=force)
     skipped = [{"id": one, "reason": reason} for one, reason in sorted(report["skipped"].items())]
     if as_json:
-        print_json({"retried": report["retried"], "skipped": skipped})
+        print_json(report | {"skipped": skipped})
     else:
         click.echo(f"Queued {counted(len(report['retried']), 'dead letter')} again.")
+        if superseded := report["superseded"]:
+            click.echo(f"Not sent, as later writes replace them: {counted(superseded, 'row')}.")
         for one in skipped:
             click.echo(f"Left {one['id']}: {printable(one['reason'])}.")
         if skipped and not force:

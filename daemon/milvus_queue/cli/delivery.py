@@ -1,13 +1,20 @@
 """drain, pause, resume and clear."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.options import COLLECTION, DURATION, Place, print_json, with_place
-from milvus_queue.core.errors import InvalidRequest, MilvusAway
+from milvus_queue.core import records
+from milvus_queue.core.errors import DaemonUnavailable, InvalidRequest, MilvusAway
 from milvus_queue.core.units import counted
+
+if TYPE_CHECKING:
+    from milvus_queue.store.ledger import Ledger
 
 
 @click.command()
@@ -44,16 +51,17 @@ def drain(place: Place, timeout: float, as_json: bool) -> None:
 def pause(place: Place, collection: str | None) -> None:
     """Hold delivery. Writes are still accepted.
 
-    It lasts through restarts. With no COLLECTION, it holds them all.
+    With no COLLECTION, it holds them all. It lasts through restarts, and works with the
+    daemon down.
 
     \b
     Example:
       milvus-queue pause memories
     """
-    place.ask("pause", lane=collection, paused=True)
+    running = _set_paused(place, collection, True)
     undo = f"milvus-queue resume {collection or ''}".strip()
     click.echo(f"Delivery to {collection or 'every collection'} is paused until `{undo}`.")
-    if collection:
+    if collection and running:
         # A misspelt name would leave the real collection unprotected during maintenance.
         try:
             place.ask("describe", lane=collection)
@@ -73,7 +81,7 @@ def resume(place: Place, collection: str | None) -> None:
     Example:
       milvus-queue resume memories
     """
-    place.ask("pause", lane=collection, paused=False)
+    _set_paused(place, collection, False)
     click.echo(f"Delivery to {collection or 'every collection'} is resumed.")
 
 
@@ -86,7 +94,7 @@ def resume(place: Place, collection: str | None) -> None:
 def clear(place: Place, collection: str | None, everything: bool, yes: bool, as_json: bool) -> None:
     """Give up pending writes.
 
-    They are never delivered, and they stay in the journal's history.
+    They are never delivered, and they stay in the journal's history. It works with the daemon down.
 
     \b
     Example:
@@ -94,15 +102,67 @@ def clear(place: Place, collection: str | None, everything: bool, yes: bool, as_
     """
     if bool(collection) == everything:
         raise click.UsageError("Name one COLLECTION, or use --all.")
-    report = place.client.status()
-    backlog = report["collections"].get(collection, {}) if collection else report
-    rows = counted(backlog.get("pending", 0), "row")
-    options.confirm(
-        f"Give up the pending writes to {collection or 'every collection'} ({rows} now)?", yes
-    )
-    cleared = place.ask("clear", lane=collection)
+
+    def confirm(pending: int) -> None:
+        rows = counted(pending, "row")
+        options.confirm(
+            f"Give up the pending writes to {collection or 'every collection'} ({rows} now)?", yes
+        )
+
+    if _is_running(place):
+        report = place.client.status()
+        confirm(
+            (report["collections"].get(collection, {}) if collection else report).get("pending", 0)
+        )
+        cleared = place.ask("clear", lane=collection)
+    else:
+        with _stopped_ledger(place) as ledger:
+            lanes = ledger.state.lanes.items()
+            cleared = {
+                n: lane.pending for n, lane in lanes if lane.seqs and collection in (None, n)
+            }
+            confirm(sum(cleared.values()))
+            if cleared:
+                ledger.commit([(records.clear(name, ledger.last), b"") for name in cleared])
     if as_json:
         print_json({"cleared": sum(cleared.values()), "collections": cleared})
     else:
         lines = [f"Cleared {counted(count, 'row')} of {lane}." for lane, count in cleared.items()]
         click.echo("\n".join(lines) or f"Nothing was pending for {collection or 'any collection'}.")
+
+
+def _is_running(place: Place) -> bool:
+    try:
+        place.client.status()
+    except DaemonUnavailable as down:
+        try:
+            place.journal_directory()
+        except options.Failure:
+            raise down from None  # with no journal either, the daemon's absence says more
+        return False
+    return True
+
+
+def _set_paused(place: Place, collection: str | None, paused: bool) -> bool:
+    """Returns whether the daemon is running."""
+    if running := _is_running(place):
+        place.ask("pause", lane=collection, paused=paused)
+    else:
+        with _stopped_ledger(place) as ledger:
+            ledger.commit([(records.pause(collection, paused), b"")])
+    return running
+
+
+@contextmanager
+def _stopped_ledger(place: Place) -> Iterator["Ledger"]:
+    """The journal's lock keeps the daemon from starting meanwhile."""
+    # Imported late, so that the commands start quickly when the daemon is running.
+    from milvus_queue.store.ledger import Ledger
+    from roll_journal import Journal
+
+    with closing(Journal(place.journal_directory(), readonly=True)) as journal:
+        ledger = Ledger(journal)
+        ledger.replay()
+        journal.resume()
+        yield ledger
+        ledger.close()

@@ -15,7 +15,7 @@ from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import TIME, Command, Place
 from milvus_queue.core.errors import DaemonUnavailable, InvalidWrite
 from milvus_queue.core.ops import Write
-from milvus_queue.store.export import decode, weight
+from milvus_queue.store.decoding import decode, weight
 from roll_journal import Damaged, Gap, Locked, Record, Shelf, files
 from roll_journal.journal import identity_of
 

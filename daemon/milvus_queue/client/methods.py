@@ -133,7 +133,10 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
             # Until the daemon has said which fields are float vectors, rows are not worth sending.
             payload = b"" if vectors is None else pack_items(items, vectors)
             try:
-                return Receipt(*(yield Call("write", (*request, vectors), payload, None, timeout)))
+                fields, journal = yield Call("write", (*request, vectors), payload, None, timeout)
+                receipt = Receipt(*fields)
+                receipt.journal = journal
+                return receipt
             except Repack as repack:
                 vectors = self._float_vectors[key] = tuple(repack.fields)
 
@@ -144,7 +147,9 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
 
         def plan() -> Plan:
             arguments = {"lane": receipt.lane, "seq": receipt.seq}
-            state, reason = yield Call("wait", arguments, wait_s=self._or_default(timeout))
+            if receipt.journal:
+                arguments["journal"] = receipt.journal
+            (state, reason), _ = yield Call("wait", arguments, wait_s=self._or_default(timeout))
             return replace(receipt, state=state, reason=reason)
 
         written: Written = self._run(plan())
@@ -154,7 +159,7 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
         """Wait until no earlier write, from any client, is pending. Raises `TimeoutError`."""
 
         def plan() -> Plan:
-            if problem := (yield Call("flush", {}, wait_s=self._or_default(timeout))):
+            if problem := (yield Call("flush", {}, wait_s=self._or_default(timeout))).value:
                 raise TimeoutError(problem)
 
         done: Done = self._run(plan())
@@ -250,7 +255,7 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
             except (TypeError, ValueError, OverflowError) as error:
                 raise InvalidRequest(f"cannot {operation} {collection}: {error}") from None
             try:
-                return (yield Call("read", arguments, payload, self._or_default(timeout)))
+                return (yield Call("read", arguments, payload, self._or_default(timeout))).value
             except MilvusAway as away:
                 return Degraded(**away.degraded)
 
@@ -259,7 +264,7 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
 
 
 def ask(call: Call) -> Plan:
-    return (yield call)
+    return (yield call).value
 
 
 def _field_ops(given: Mapping[str, Any] | None) -> dict[str, str] | None:

@@ -23,8 +23,13 @@ class Call(NamedTuple):
     timeout_s: float | None = None  # in place of the client's own
 
 
+class Answer(NamedTuple):
+    value: Any
+    journal: str | None  # the identity of the daemon's journal
+
+
 Plan: TypeAlias = Generator[Call, Any, Any]
-"""A method of the client: it yields calls, is sent their answers, and returns its result."""
+"""A method of the client: it yields calls, is sent an `Answer` to each, and returns its result."""
 
 
 def advance(plan: Plan, reply: wire.Frame | None = None) -> Any:
@@ -34,7 +39,7 @@ def advance(plan: Plan, reply: wire.Frame | None = None) -> Any:
             answer = reply and wire.decode_reply(reply)
         except QueueError as error:
             return plan.throw(error)
-        return plan.send(answer)
+        return plan.send(reply and Answer(answer, reply.arguments))
     except StopIteration as done:
         return done.value
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn
 
 from milvus_queue.core.errors import MilvusAway
 
-WriteState = Literal["pending", "delivered", "dead", "cleared"]
+WriteState = Literal["pending", "delivered", "dead", "cleared", "unknown"]
 
 
 @dataclass(slots=True)
@@ -21,6 +21,7 @@ class Receipt:
     tips: Sequence[str] = ()
     state: WriteState = "pending"
     reason: str | None = None  # why it is dead
+    journal: str | None = None  # the identity of the journal that issued it
 
 
 @dataclass(frozen=True, slots=True)

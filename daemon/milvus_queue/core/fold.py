@@ -1,36 +1,27 @@
-"""Coalescing: consecutive writes folded into one action per key.
+"""Coalescing: consecutive writes folded into one action for each key, by the reducer's rules.
 
-    earlier   later    action
-    anything  upsert   that upsert
-    anything  delete   the delete
-    upsert    update   one upsert, fields merged
-    update    update   one update, fields merged
-    delete    update   the delete
-
-A crash sends a fold again, so what cannot be folded safely is left for the next run.
+A crash sends a fold again, so it holds only what is safe to repeat. What cannot join a fold is left
+for the next run.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from milvus_queue.core.ops import Key, Op, Row
+from milvus_queue.core.ops import Op, Row
+from milvus_queue.core.reducer import REPLACING_OPS, Change, Scope, combine
 
 Origin: TypeAlias = tuple[int, int]
-"""A write's sequence number, and a row's place in it."""
+"""A write's sequence number, and a row's place in that write."""
 
-
-class Scope(NamedTuple):
-    """Where in a collection an action applies. One key in two scopes can be two rows."""
-
-    partition: str = ""
-    namespace: str | None = None
+# What these do depends on the rows that Milvus holds, so each must meet Milvus by itself.
+_UNFOLDABLE = (Op.PARTIAL_UPSERT, Op.INSERT)
 
 
 @dataclass(slots=True)
 class Action:
     op: Op
-    key: Key
+    key: Hashable
     row: Row  # empty for a delete
     scope: Scope
     size: int  # roughly, in bytes
@@ -39,14 +30,16 @@ class Action:
 
 class Fold:
     def __init__(self) -> None:
-        self.actions: dict[Key, Action] = {}  # in first-seen order
+        self.actions: dict[Hashable, Action] = {}  # in first-seen order
         self.size = 0
 
-    def admits(self, op: Op, scope: Scope, keys: Iterable[Key]) -> bool:
-        """Whether a write can join. A partial upsert's effect depends on what is there before."""
+    def admits(self, op: Op, scope: Scope, keys: Iterable[Hashable]) -> bool:
+        """Whether a write to these keys can join."""
         for key in keys:
             earlier = self.actions.get(key)
-            if earlier and (earlier.scope != scope or Op.PARTIAL_UPSERT in (op, earlier.op)):
+            if earlier and (
+                earlier.scope != scope or op in _UNFOLDABLE or earlier.op in _UNFOLDABLE
+            ):
                 return False
         return True
 
@@ -54,12 +47,12 @@ class Fold:
         self,
         op: Op,
         scope: Scope,
-        keys: Sequence[Key],
+        keys: Sequence[Hashable],
         rows: Iterable[Row],
         origins: Iterable[Origin],
         row_size: int,
     ) -> None:
-        """Add one write's rows. An insert under the caller's own key is added as an upsert."""
+        """Add the rows of one write that `admits` has allowed."""
         actions = self.actions
         for key, row, origin in zip(keys, rows, origins, strict=False):
             action = actions.get(key)
@@ -68,11 +61,11 @@ class Fold:
                 self.size += row_size
                 continue
             action.origins.append(origin)
-            size = action.size
-            if op != Op.UPDATE:
-                action.op, action.row, action.size = op, row, row_size
-            elif action.op != Op.DELETE:
-                grows = not row.keys() <= action.row.keys()
-                action.row = action.row | row
-                action.size = size + row_size if grows else max(size, row_size)
+            size, fields, later = action.size, len(action.row), Change(op, row)
+            # Only a key that one insert repeats has no combination, and then its last row counts.
+            action.op, action.row, _ = combine(Change(action.op, action.row), later) or later
+            if op in REPLACING_OPS:
+                action.size = row_size
+            elif action.row:
+                action.size = size + row_size if len(action.row) > fields else max(size, row_size)
             self.size += action.size - size

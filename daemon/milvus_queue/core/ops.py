@@ -28,6 +28,10 @@ class Op(IntEnum):
     PARTIAL_UPSERT = 3  # inserts on an unknown key, if the row is complete
     DELETE = 4
     FILTER_DELETE = 5
+    # These are only ever attended, and have no items.
+    TRUNCATE = 6  # of the collection or, if the write names one, of a partition or a namespace
+    DROP = 7
+    UNKNOWN = 8  # a write that the daemon cannot read, so any row may have changed
 
     @property
     def word(self) -> str:
@@ -37,6 +41,7 @@ class Op(IntEnum):
 _LAST_OP = max(Op).value
 WHOLE_ROW_OPS = frozenset({Op.UPSERT, Op.INSERT})
 DELETE_OPS = frozenset({Op.DELETE, Op.FILTER_DELETE})
+ITEMLESS_OPS = frozenset({Op.TRUNCATE, Op.DROP, Op.UNKNOWN})
 
 
 def lane_of(database: str, collection: str) -> str:
@@ -88,7 +93,7 @@ class Write(NamedTuple):
 
     @property
     def destination(self) -> tuple[int, str, str | None]:
-        """What two writes must have in common to be sent alike."""
+        """Writes can share a request to Milvus only if this is the same for them."""
         return self.op, self.partition, self.namespace
 
     def pack(self, packed_items: bytes | None = None) -> bytes:
@@ -100,8 +105,10 @@ class Write(NamedTuple):
         """Raises ValueError or TypeError if `body` is not a write."""
         write = cls(*msgpack.unpackb(body, strict_map_key=False, ext_hook=_floats))
         op, partition, namespace, field_ops, _, _, vectors, items = write
-        if not (type(op) is int and 0 <= op <= _LAST_OP and type(items) is list and items):
+        if not (type(op) is int and 0 <= op <= _LAST_OP and type(items) is list):
             raise ValueError("it has no op or no items")
+        if bool(items) == (op in ITEMLESS_OPS):
+            raise ValueError("its items do not fit its op")
         if not (
             type(partition) is str
             and type(vectors) is dict

@@ -1,14 +1,23 @@
 """The heads of journal records: all that the state is built from. Each starts with its type."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 Head: TypeAlias = tuple[Any, ...]
+Span: TypeAlias = Sequence[int]
+"""A first and a last sequence number."""
 
 WRITE, BEGIN, END, CLEAR, PAUSE, DROP, RETRY, TARGET, REJECTED = range(9)
+ATTEND, ANSWER, MOVE, TRIM = range(9, 13)
+
+OF_A_LANE = frozenset({WRITE, BEGIN, END, CLEAR, ATTEND, ANSWER, MOVE})
+"""The types whose second member is a lane."""
 
 DISCARD = "discard"
 """The tag on a replayed record: it changes the state and causes nothing else."""
+
+Verdict: TypeAlias = Literal["delivered", "refused", "unknown"]
+"""What became of an attended write. One that was never sent counts as refused."""
 
 
 class Refusal(NamedTuple):
@@ -22,6 +31,17 @@ class Refusal(NamedTuple):
 
 def write(lane: str, op: int, rows: int, session: bytes | None = None, call: int = 0) -> Head:
     return WRITE, lane, op, rows, session, call
+
+
+def rewrite(lane: str, op: int, rows: int, origin: int) -> Head:
+    """A write made by a retry. It has no session, and `origin` is in the place of the call."""
+    return write(lane, op, rows, None, origin)
+
+
+def origin_of(seq: int, head: Head) -> int:
+    """A write's place in the order in which callers made them. A retry keeps its first place."""
+    retried = head[0] == WRITE and head[4] is None and 0 < head[5] < seq
+    return head[5] if retried else seq
 
 
 def begin(lane: str, last: int, once: bool) -> Head:
@@ -42,6 +62,25 @@ def end(
     return END, lane, last, coalesced, refusals, failed, late
 
 
+def attend(lane: str, op: int, rows: int) -> Head:
+    """An attended write takes its place in the lane. It is sent only while its caller waits."""
+    return ATTEND, lane, op, rows
+
+
+def answer(lane: str, seq: int, verdict: Verdict) -> Head:
+    """An attended write leaves the lane. The body, if any, lists the keys that Milvus made."""
+    return ANSWER, lane, seq, verdict
+
+
+def move(lane: str, into: str, since: int) -> Head:
+    """The lane's writes from `since` to here belong to the collection `into`.
+
+    Either the lane's name has turned out to be an alias or, with a `since` of 0, the collection
+    was renamed.
+    """
+    return MOVE, lane, into, since
+
+
 def clear(lane: str, last: int) -> Head:
     return CLEAR, lane, last
 
@@ -54,9 +93,17 @@ def drop(letters: Sequence[int]) -> Head:
     return DROP, letters
 
 
-def retry(letter: int) -> Head:
-    """The dead letter is queued again, as the next record of the same commit."""
-    return RETRY, letter
+def retry(letter: int, writes: int = 1, left: Sequence[int] = ()) -> Head:
+    """The next `writes` records queue a dead letter again, but for the rows that are `left` dead.
+
+    Rows that are in neither were superseded by a later write.
+    """
+    return RETRY, letter, writes, left
+
+
+def trim(pruned: Sequence[Span]) -> Head:
+    """These records are pruned, so the state need no longer say what became of their writes."""
+    return TRIM, pruned
 
 
 def target(uri: str) -> Head:

@@ -84,6 +84,8 @@ class Port(Section, frozen=True):
     listen: str = "127.0.0.1:19531"
     cert_file: Path | None = None
     key_file: Path | None = None
+    wait: Wait = Wait(120)
+    queue_auto_id: Patterns = Patterns()
 
 
 class Http(Section, frozen=True):
@@ -109,6 +111,7 @@ class Settings(Section, frozen=True):
             drain=new.drain,
             circuit=new.circuit,
             admission=new.admission,
+            port=replace(self.port, wait=new.port.wait, queue_auto_id=new.port.queue_auto_id),
         )
 
 

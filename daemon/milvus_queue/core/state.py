@@ -2,26 +2,22 @@
 
 import sys
 from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from operator import index
 from typing import Any, NamedTuple
 
 import msgpack
 
 from milvus_queue.core.answers import WriteState
+from milvus_queue.core.lane import Flight, Lane
+from milvus_queue.core.past import DROPPED, Clear, Move, Past, within
 from milvus_queue.core.records import Head
 
 SESSIONS = 16_384  # resends are recognised for at least this many of the latest sessions
-
-
-class Flight(NamedTuple):
-    """A pass that has begun and not ended."""
-
-    last: int
-    once: bool
+_WORST_FIRST = ("dead", "pending", "unknown", "cleared", "delivered")
 
 
 class DeadLetter(NamedTuple):
@@ -33,23 +29,8 @@ class DeadLetter(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lane:
-    """One collection's pending writes, in order: 12 bytes each, whatever their payload."""
-
-    seqs: "array[int]" = field(default_factory=lambda: array("Q"))
-    sizes: "array[int]" = field(default_factory=lambda: array("I"))
-    pending: int = 0
-    flight: Flight | None = None
-    late: bool = False
-
-    def holds(self, seq: int) -> bool:
-        place = bisect_left(self.seqs, seq)
-        return place < len(self.seqs) and self.seqs[place] == seq
-
-
-@dataclass(slots=True)
 class Counters:
-    """Lifetime totals, in rows unless noted."""
+    """Lifetime totals, in rows unless noted. Attended writes are not counted."""
 
     accepted: int = 0
     rejected: int = 0  # calls
@@ -80,9 +61,7 @@ class State:
         self.all_paused = False
         self.pause_exceptions: set[str] = set()  # lanes for which `all_paused` is reversed
         self.sessions: dict[bytes, tuple[int, int, str, int]] = {}  # call, seq, lane, rows
-        self.cleared: dict[str, list[Sequence[int]]] = {}  # first and last seq of each clear
-        self.successors: dict[int, int] = {}  # a former dead letter's retry; 0 if it was dropped
-        self.lost: list[Sequence[int]] = []  # first and last seq of what a repair gave up
+        self.past = Past()
         # In the order of the record types.
         self._appliers: tuple[Callable[..., None], ...] = (
             self._write,
@@ -94,6 +73,10 @@ class State:
             self._retry,
             self._target,
             self._rejected,
+            self._attend,
+            self._answer,
+            self._move,
+            self._trim,
         )
 
     def apply(self, seq: int, head: Head) -> None:
@@ -114,9 +97,22 @@ class State:
                 by_age = sorted(self.sessions.items(), key=lambda item: item[1][1])
                 self.sessions = dict(by_age[-SESSIONS:])
 
+    def _attend(self, seq: int, head: Head) -> None:
+        lane = self._lane(head[1])
+        lane.sizes.append(0)
+        lane.seqs.append(seq)
+        lane.attended.add(seq)
+
+    def _answer(self, seq: int, head: Head) -> None:
+        _, name, attended, _ = head
+        if name in self.lanes and attended in self.lanes[name].attended:
+            self._settle(name, attended, attended)
+
     def _begin(self, seq: int, head: Head) -> None:
         _, name, last, once = head
-        self._lane(name).flight = Flight(index(last), bool(once))
+        lane = self._lane(name)
+        lane.flight = Flight(index(last), bool(once))
+        lane.tried = max(lane.tried, last)
 
     def _end(self, seq: int, head: Head) -> None:
         _, name, last, coalesced, refusals, failed, late = head
@@ -124,22 +120,31 @@ class State:
         dead = 0
         for letter, rows, reason, in_doubt in refusals:
             if lane.holds(letter):
-                size = lane.sizes[bisect_left(lane.seqs, letter)] if rows is None else len(rows)
+                size = lane.size_of(letter) if rows is None else len(rows)
                 places = None if rows is None else tuple(rows)
-                self._add_letter(letter, name, places, size, reason, in_doubt)
+                self._add_letter(letter, DeadLetter(name, places, size, reason, in_doubt))
                 dead += size
         self.counters.dead += dead
         self.counters.coalesced += coalesced
         self.counters.failed += failed
         self.counters.passes += 1
         lane.flight, lane.late = None, bool(late)
-        self.counters.delivered += self._settle(name, last) - dead
+        self.counters.delivered += self._settle(name, 0, last) - dead
 
     def _clear(self, seq: int, head: Head) -> None:
         _, name, last = head
         if (lane := self.lanes.get(name)) and lane.seqs:
-            self.cleared.setdefault(name, []).append((lane.seqs[0], last))
-            self.counters.cleared += self._settle(name, last)
+            self.past.cleared.setdefault(name, []).append(Clear(lane.seqs[0], index(last), seq))
+            self.counters.cleared += self._settle(name, 0, last)
+
+    def _move(self, seq: int, head: Head) -> None:
+        _, name, into, since = head
+        self.past.moves.setdefault(_text(name), []).append(Move(index(since), seq, _text(into)))
+        if lane := self.lanes.pop(name, None):
+            self._lane(into).absorb(lane)
+        for letter in list(self.letters) if name in self.dead_by_lane else ():
+            if self.letters[letter].lane == name and letter >= since:
+                self._add_letter(letter, self._remove_letter(letter)._replace(lane=into))
 
     def _pause(self, seq: int, head: Head) -> None:
         _, name, paused = head
@@ -151,10 +156,20 @@ class State:
 
     def _drop(self, seq: int, head: Head) -> None:
         for letter in head[1]:
-            self.counters.cleared += self._resolve(letter, 0)
+            if letter in self.letters:
+                self.counters.cleared += self._resolve(letter, (DROPPED,)).size
 
     def _retry(self, seq: int, head: Head) -> None:
-        self._resolve(head[1], seq + 1)
+        full: Head = head if len(head) > 2 else (*head, 1, ())  # format 1 has only the letter
+        _, letter, writes, left = full
+        if letter in self.letters:
+            # No commit is long enough for the bound to matter, unless the head is malformed.
+            was = self._resolve(letter, tuple(range(seq + 1, seq + 1 + min(writes, 16))))
+            if left:
+                self._add_letter(letter, was._replace(rows=tuple(left), size=len(left)))
+
+    def _trim(self, seq: int, head: Head) -> None:
+        self.past = self.past.without([(index(first), index(last)) for first, last in head[1]])
 
     def _target(self, seq: int, head: Head) -> None:
         self.target, self.target_since = str(head[1]), seq
@@ -165,77 +180,80 @@ class State:
     def _lane(self, name: str) -> Lane:
         return self.lanes.setdefault(_text(name), Lane())
 
-    def _settle(self, name: str, last: int) -> int:
+    def _settle(self, name: str, first: int, last: int) -> int:
         lane = self.lanes[name]
-        count = bisect_right(lane.seqs, last)
-        rows = sum(lane.sizes[:count])
-        del lane.seqs[:count], lane.sizes[:count]
-        lane.pending -= rows
+        rows = lane.remove(first, last)
         self.pending -= rows
-        if not (lane.seqs or lane.flight or lane.late):
+        if not (lane.seqs or lane.unanswered):
             del self.lanes[name]
         return rows
 
-    def _resolve(self, letter: int, successor: int) -> int:
-        if letter not in self.letters:
-            return 0
-        self.successors[letter] = successor
+    def _resolve(self, letter: int, successors: tuple[int, ...]) -> DeadLetter:
+        if successors:
+            self.past.successors[letter] = self.past.successors.get(letter, ()) + successors
         return self._remove_letter(letter)
 
-    def _add_letter(
-        self, seq: int, lane: str, rows: Sequence[int] | None, size: int, why: str, in_doubt: bool
-    ) -> None:
-        self.letters[seq] = DeadLetter(sys.intern(lane), rows, size, sys.intern(why), in_doubt)
-        self.dead += size
-        self.dead_by_lane[lane] += size
+    def _add_letter(self, seq: int, letter: DeadLetter) -> None:
+        lane, reason = sys.intern(letter.lane), sys.intern(letter.reason)
+        self.letters[seq] = letter._replace(lane=lane, reason=reason)
+        self.dead += letter.size
+        self.dead_by_lane[lane] += letter.size
 
-    def _remove_letter(self, seq: int) -> int:
+    def _remove_letter(self, seq: int) -> DeadLetter:
         letter = self.letters.pop(seq)
         self.dead -= letter.size
         self.dead_by_lane[letter.lane] -= letter.size
         if not self.dead_by_lane[letter.lane]:
             del self.dead_by_lane[letter.lane]
-        return letter.size
+        return letter
 
     def give_up(self, first: int, last: int) -> int:
         """Forget writes whose records are gone for good. Returns how many rows that was."""
-        self.lost.append((first, last))
+        self.past.lost.append((first, last))
         gone = [seq for seq in self.letters if first <= seq <= last]
-        rows = sum(map(self._remove_letter, gone))
-        for name, lane in list(self.lanes.items()):
-            span = slice(bisect_left(lane.seqs, first), bisect_right(lane.seqs, last))
-            pending = sum(lane.sizes[span])
-            del lane.seqs[span], lane.sizes[span]
-            lane.pending -= pending
-            self.pending -= pending
-            rows += pending
-            self._settle(name, 0)
-        return rows
+        dead = sum(self._remove_letter(seq).size for seq in gone)
+        return dead + sum(self._settle(name, first, last) for name in list(self.lanes))
 
     # Questions
 
     def is_paused(self, lane: str) -> bool:
         return self.all_paused != (lane in self.pause_exceptions)
 
+    def is_pending(self, lane: str, seq: int) -> bool:
+        """`lane` is the one that the write was made to."""
+        home = self.lanes.get(self.past.home(lane, seq))
+        return home is not None and home.holds(seq)
+
     def first_pending(self, lane: str) -> int | None:
         found = self.lanes.get(lane)
         return found.seqs[0] if found and found.seqs else None
 
+    def latest(self, lane: str, seq: int) -> list[tuple[str, int]]:
+        """The writes that stand for this one now, each with its lane: itself, and its retries."""
+        found, unseen = [], [(lane, seq)]
+        while unseen:
+            found.append(write := unseen.pop())
+            for retry in self.past.successors.get(write[1], ()):
+                unseen.append((self.past.home(*write, before=retry), retry))
+        return found
+
     def fate(self, lane: str, seq: int) -> tuple[WriteState, str | None]:
         """What became of a write, following it through retries, and why if it is dead."""
-        while seq in self.successors:
-            seq = self.successors[seq]
-            if not seq:
-                return "cleared", None
+        fates = (self._own_fate(*write) for write in self.latest(lane, seq)) if seq else ()
+        return min(fates, key=lambda fate: _WORST_FIRST.index(fate[0]), default=("delivered", None))
+
+    def _own_fate(self, lane: str, seq: int) -> tuple[WriteState, str | None]:
         if seq in self.letters:
             return "dead", self.letters[seq].reason
-        if lane in self.lanes and self.lanes[lane].holds(seq):
-            return "pending", None
-        if any(first <= seq <= last for first, last in self.lost):
-            return "dead", "its record was lost to damage, and it may not have been delivered"
-        if any(first <= seq <= last for first, last in self.cleared.get(lane, ())):
+        if seq == DROPPED or self.past.was_cleared(lane, seq):
             return "cleared", None
-        return "delivered", None
+        if self.is_pending(lane, seq):
+            return "pending", None
+        if seq in self.past.successors:
+            return "delivered", None  # as far as its own record goes; its retries say the rest
+        if within(self.past.lost, seq, seq):
+            return "dead", "its record was lost to damage, and it may not have been delivered"
+        return "unknown" if within(self.past.forgotten, seq, seq) else "delivered", None
 
     def needed(self, before: int) -> "array[int]":
         """The records before `before` that must stay readable, ascending."""
@@ -249,21 +267,15 @@ class State:
     # Checkpoints
 
     def checkpoint(self) -> bytes:
-        lanes = {
-            name: (lane.seqs.tobytes(), lane.sizes.tobytes(), lane.flight, lane.late)
-            for name, lane in self.lanes.items()
-        }
         packed: bytes = msgpack.packb(
             {
-                "lanes": lanes,
+                "lanes": {name: lane.dump() for name, lane in self.lanes.items()},
                 "letters": self.letters,
                 "counters": asdict(self.counters),
                 "target": (self.target, self.target_since),
                 "paused": (self.all_paused, sorted(self.pause_exceptions)),
                 "sessions": self.sessions,
-                "cleared": self.cleared,
-                "successors": self.successors,
-                "lost": self.lost,
+                **self.past.dump(),
             }
         )
         return packed
@@ -272,17 +284,12 @@ class State:
     def restore(cls, checkpoint: bytes) -> "State":
         saved: dict[str, Any] = msgpack.unpackb(checkpoint, use_list=False, strict_map_key=False)
         state = cls()
-        for name, (seqs, sizes, flight, late) in saved["lanes"].items():
-            lane = Lane(array("Q", seqs), array("I", sizes), 0, flight and Flight(*flight), late)
-            lane.pending = sum(lane.sizes)
-            state.lanes[name] = lane
-            state.pending += lane.pending
+        state.lanes = {name: Lane.load(*lane) for name, lane in saved["lanes"].items()}
+        state.pending = sum(lane.pending for lane in state.lanes.values())
         for seq, letter in saved["letters"].items():
-            state._add_letter(seq, *letter)
+            state._add_letter(seq, DeadLetter(*letter))
         state.counters = Counters(**saved["counters"])
         state.target, state.target_since = saved["target"]
         state.all_paused, state.pause_exceptions = saved["paused"][0], set(saved["paused"][1])
-        state.sessions, state.successors = saved["sessions"], saved["successors"]
-        state.cleared = {name: list(spans) for name, spans in saved["cleared"].items()}
-        state.lost = list(saved["lost"])
+        state.sessions, state.past = saved["sessions"], Past.load(saved)
         return state

@@ -3,8 +3,9 @@
     magic | head size | payload size | head | payload
 
 A call's head is `[name, arguments]`, and a write's items are its payload, so that they can reach
-the journal as they came. A reply's head is `[error name or nil, details]`, and its value is its
-payload. A connection has one call open at a time.
+the journal as they came. A reply's head is `[error name, details]` or, for a success,
+`[nil, the journal's identity]`, and its value is its payload. A connection has one call open at a
+time.
 """
 
 import struct
@@ -49,9 +50,9 @@ def check_size(head_size: int, payload_size: int, limit: int) -> None:
         )
 
 
-def encode_reply(value: object) -> bytes:
+def encode_reply(value: object, journal: str | None = None) -> bytes:
     payload = pack(value)
-    return encode_head(None, None, len(payload)) + payload
+    return encode_head(None, journal, len(payload)) + payload
 
 
 def encode_error(error: QueueError) -> bytes:

@@ -29,6 +29,10 @@ _COUNTERS = {
     "dead": "Rows that became dead",
     "cleared": "Rows given up by an operator",
 }
+_CALLS = {
+    "held_total": ("call_holds", "Times that a call had to wait for Milvus or a backlog"),
+    "failed_for_outage": ("calls_failed_for_outage", "Calls on the port that were held in vain"),
+}
 _PER_COLLECTION = {
     "pending": ("collection_pending_rows", "Rows pending"),
     "dead": ("collection_dead_rows", "Rows in dead letters"),
@@ -68,11 +72,14 @@ class _StatusCollector(Collector):
             ("paused", "Whether all delivery is paused", status["paused"]),
             ("journal_accepting", "Whether the journal has room and works", journal["accepting"]),
             ("journal_free_bytes", "Space left for the journal", journal["free_bytes"]),
+            ("held_calls", "Calls waiting for Milvus or a backlog", status["calls"]["held"]),
             ("replay_seconds", "How long the replay at start took", status["replay"]["seconds"]),
         ):
             yield GaugeMetricFamily(f"milvus_queue_{name}", text, value=value)
         for name, text in _COUNTERS.items():
             yield CounterMetricFamily(f"milvus_queue_{name}", text, value=status["counters"][name])
+        for key, (name, text) in _CALLS.items():
+            yield CounterMetricFamily(f"milvus_queue_{name}", text, value=status["calls"][key])
         for key, (name, text) in _PER_COLLECTION.items():
             yield _family(GaugeMetricFamily, name, text, "collection", status["collections"], key)
         for key, (kind, name, text) in _PER_LIMITER.items():

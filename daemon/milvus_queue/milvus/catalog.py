@@ -1,6 +1,6 @@
 """What is known of Milvus's collections, so that writes can be checked while it is away."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,20 +8,22 @@ import msgpack
 from xxhash import xxh3_64_digest
 
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.fold import Scope
 from milvus_queue.core.ops import (
     DEFAULT_DATABASE,
     DEFAULT_PARTITION,
-    DELETE_OPS,
+    Op,
+    Row,
     Write,
     lane_of,
     split_lane,
 )
+from milvus_queue.core.reducer import Scope
 from milvus_queue.milvus import faults, proto
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.proto import Message, common, milvus
 from milvus_queue.milvus.schema import Schema
+from milvus_queue.milvus.server import Server
 
 _LOADED = (common.LoadStateLoading, common.LoadStateLoaded)
 _NO_INDEX = 700
@@ -47,6 +49,19 @@ class Collection:
         self.database, self.name = split_lane(self.lane)
         self.id: int = self.described.collectionID
         self.schema = Schema(self.described)
+        keyed = next((f for f in self.described.schema.fields if f.is_partition_key), None)
+        self.tenant: str | None = keyed and keyed.name  # the partition key
+        defaults = keyed.default_value.ListFields() if keyed else ()
+        self._default_tenant = defaults[0][1] if defaults else None
+
+    def tenant_of(self, row: Row) -> Any:
+        given = row.get(self.tenant or "")
+        return self._default_tenant if given is None else given
+
+    def effective(self, op: Op, server: Server) -> Op:
+        """An insert with its own key is an upsert, unless that could remove a tenant's row."""
+        keeps_others = self.schema.auto_id or (self.tenant and not server.dialect.has_one_key_space)
+        return Op.UPSERT if op == Op.INSERT and not keeps_others else op
 
     def may_have_partition(self, name: str) -> bool:
         """The list is short if Milvus would not give it, as for a token that may only write."""
@@ -66,7 +81,7 @@ class Collection:
         """With no partition named, a delete covers them all and a row goes to the default one."""
         several = self.described.num_partitions != 1 or len(self.partitions) > 1
         if several and not self.schema.partition_key:
-            fallback = "" if write.op in DELETE_OPS else DEFAULT_PARTITION
+            fallback = "" if write.op >= Op.DELETE else DEFAULT_PARTITION
             return Scope(write.partition or fallback, write.namespace)
         return Scope(
             "" if write.partition == DEFAULT_PARTITION else write.partition, write.namespace
@@ -77,10 +92,12 @@ class Catalog:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.collections: dict[str, Collection] = {}
-        self.aliases: dict[str, str] = {}  # lane to lane
+        self.aliases: dict[str, str] = {}  # an alias's lane, and its collection's
         self.databases: list[str] = []  # those whose collections are all here
-        # After an outage, a collection that Milvus has not loaded yet still counts as loaded.
-        self.reloading = True
+        self.to_reload: set[str] = set()  # loaded before an outage, by a server that forgets that
+        # Told of a name that stands for another collection now, and of the one that it stood for.
+        self.on_alias: Callable[[str, str | None], None] = lambda name, was: None
+        self._aliases_of: dict[str, list[str]] = {}
         self._epoch = 0
 
     def real(self, lane: str) -> str:
@@ -88,6 +105,36 @@ class Catalog:
 
     def known(self, lane: str) -> Collection | None:
         return self.collections.get(self.aliases.get(lane, lane))
+
+    def names_of(self, lane: str) -> list[str]:
+        """A collection's own name, and then its aliases."""
+        real = self.real(lane)
+        return [real, *self._aliases_of.get(real, ())]
+
+    def _point(self, alias: str, real: str | None) -> None:
+        """With None, the name is no alias."""
+        if (old := self.aliases.get(alias)) == real:
+            return
+        if old:
+            del self.aliases[alias]
+            self._aliases_of[old].remove(alias)
+            if not self._aliases_of[old]:
+                del self._aliases_of[old]
+        if real:
+            self.aliases[alias] = real
+            self._aliases_of.setdefault(real, []).append(alias)
+        self.on_alias(alias, old)
+
+    def _note_aliases(self, collection: Collection, names: Iterable[str]) -> None:
+        """A list may be out of date, so it never overrules what was learnt of the name itself."""
+        for alias in filter(None, (lane_if_valid(collection.database, name) for name in names)):
+            if not self.known(alias):
+                self._point(alias, collection.lane)
+
+    def expect_restart(self) -> None:
+        """Milvus may have restarted."""
+        if self._link.server.dialect.forgets_loads:
+            self.to_reload |= {lane for lane, found in self.collections.items() if found.loaded}
 
     def summary(self, lane: str) -> object:
         """Differs whenever what is kept for `lane` does."""
@@ -99,13 +146,17 @@ class Catalog:
         self._epoch += 1
         for lane in gone:
             self._forget(lane)
-            self._link.opener.forget()
+            self._link.may_have_closed()
 
     def _forget(self, lane: str) -> None:
+        self._forget_collection(lane)
+        self._point(lane, None)
+
+    def _forget_collection(self, lane: str) -> None:
         self.collections.pop(lane, None)
-        self.aliases = {
-            name: real for name, real in self.aliases.items() if lane not in (name, real)
-        }
+        self.to_reload.discard(lane)
+        for alias in [*self._aliases_of.get(lane, ())]:
+            self._point(alias, None)
 
     async def describe(self, lane: str, timeout_s: float) -> Collection:
         """Fetch the schema of a collection, or of the one behind an alias. Raises `Fault`."""
@@ -116,7 +167,9 @@ class Catalog:
             try:
                 described = await self._link.call("DescribeCollection", request, timeout_s)
                 if epoch == self._epoch:
-                    return self._keep(lane, described)
+                    collection = self._keep(lane, described)
+                    self._note_aliases(collection, described.aliases)
+                    return collection
             except Fault as fault:
                 if fault.code not in faults.NOT_FOUND:
                     raise
@@ -132,10 +185,10 @@ class Catalog:
         if not real or not any(field.is_primary_key for field in described.schema.fields):
             why = f"{lane} has no primary key, or a name that full Milvus would refuse"
             raise Fault(Outcome.NOT_NOW, why, unapplied=True)
-        self.aliases.pop(real, None)
+        self._point(real, None)
         if real != lane:
-            self.collections.pop(lane, None)
-            self.aliases[lane] = real
+            self._forget_collection(lane)
+            self._point(lane, real)
         old = self.collections.get(real)
         described.collection_name = split_lane(real)[1]
         if old and old.described == described:
@@ -144,6 +197,13 @@ class Catalog:
         details = (old.partitions, old.indexes, old.loaded) if old and same else ()
         self.collections[real] = Collection(real, described, *details)
         return self.collections[real]
+
+    async def learn_aliases(self, collection: Collection, timeout_s: float) -> None:
+        """For servers whose description of a collection leaves its aliases out. Raises `Fault`."""
+        if listed := await self._optional(
+            "ListAliases", collection.request("ListAliases"), timeout_s
+        ):
+            self._note_aliases(collection, listed.aliases)
 
     async def refresh(self, lane: str, timeout_s: float) -> Collection:
         """Fetch all that a client may ask of a collection in an outage. Raises `Fault`."""
@@ -162,7 +222,7 @@ class Catalog:
         if indexes is not None:
             collection.indexes = indexes.SerializeToString()
         if load:
-            collection.loaded = load.state in _LOADED or (collection.loaded and self.reloading)
+            collection.loaded = load.state in _LOADED or collection.lane in self.to_reload
         return collection
 
     async def _optional(self, method: str, request: Message, timeout_s: float) -> Message | None:
@@ -212,7 +272,10 @@ class Catalog:
         saved_for, server, collections, aliases, databases = msgpack.unpackb(packed)
         if saved_for == target:
             self._link.server.said = server
-            self.aliases, self.databases = aliases, databases
+            self.databases = databases
+            for alias, real in aliases.items():
+                self._point(alias, real)
             for lane, described, *details in collections:
                 parsed = milvus.DescribeCollectionResponse.FromString(described)
                 self.collections[lane] = Collection(lane, parsed, *details)
+            self.expect_restart()

@@ -5,26 +5,34 @@ from enum import Enum
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
+from milvus_queue.milvus.dialect import Dialect
 from milvus_queue.milvus.proto import Message
 
 NOT_FOUND = frozenset({100, 800})  # no such collection; no such database
 NOT_LOADED = frozenset({101, 103, 201})
-_ROW_CODES = frozenset({1100, 1101, 1102})
-_TIMEOUT_CODES = frozenset({10000, 10001})
-_UNTYPED = 65535
+NO_PARTITION = 200
+RATE_LIMIT = 8
+RECOVERING = frozenset({1, 2, 103, 106, *range(500, 508), *range(901, 907)})  # after a restart
+FORBIDDEN = frozenset({1400, 1401, StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED})
+
+_INVALID = frozenset({1100, 1101, 1102})
+_IO_FAILED = 1001  # which is also what 2.3 calls JSON that is not an object
+_TIMED_OUT = frozenset({10000, 10001})
 # Raised before anything is written: limits, quotas, and the state of the collection.
-_REFUSING_CODES = frozenset({1, 4, 8, 9, 106, 108, 109, 110, 200, 1400, 1401})
-_LITE_INVALID, _LITE_UNEXPECTED = 6, 1
-_LEGACY_NOT_FOUND = 4
+_REFUSED = frozenset({1, 4, RATE_LIMIT, 9, 106, 108, 109, 110, NO_PARTITION, 1400, 1401})
+# Of the server, its channels, its nodes or its message queue. Part of the write may have landed.
+_UNWELL = frozenset({2, 3, 7, 11, 12, *range(500, 508), *range(901, 907), *range(1300, 1304)})
+_FUNCTION_FAILED = 2400  # an embedding provider's refusal, of one row or of all
+
 _STALLED_S = 1.0
 
 
 class Outcome(Enum):
     UNREACHABLE = "unreachable"
     TIMED_OUT = "timed out"  # the call may still land
-    NOT_NOW = "not now"
+    NOT_NOW = "not now"  # the server's or the collection's fault, whatever the rows
     ROW = "row fault"
-    AMBIGUOUS = "ambiguous"  # either a row's fault or the server's
+    AMBIGUOUS = "ambiguous"  # either a row's fault or the server's, so only an experiment can tell
 
 
 class Fault(Exception):
@@ -48,6 +56,11 @@ class Fault(Exception):
         return lost and not isinstance(self.code, int)
 
     @property
+    def may_be_a_rows(self) -> bool:
+        """Whether what was sent may be the cause, so that sending less of it could succeed."""
+        return self.outcome in (Outcome.ROW, Outcome.AMBIGUOUS)
+
+    @property
     def deadline_passed(self) -> bool:
         return self.code == StatusCode.DEADLINE_EXCEEDED
 
@@ -63,25 +76,27 @@ class Fault(Exception):
         return self.transport and any(words in self.reason for words in gone)
 
 
-def from_status(status: Message, *, lite: bool) -> Fault | None:
+def from_status(status: Message, dialect: Dialect) -> Fault | None:
     if not (status.code or status.error_code):
         return None
-    # DescribeCollection reports a missing collection in the old forms, with no code.
-    absent = status.error_code == _LEGACY_NOT_FOUND or "can't find collection" in status.reason
-    code = status.code or (100 if absent else _UNTYPED)
-    if lite:
-        # Lite has one code for all that is invalid, a missing database included.
-        missing = "database" in status.reason.lower() and "not exist" in status.reason
-        code = {_LITE_INVALID: 800 if missing else 1100, _LITE_UNEXPECTED: _UNTYPED}.get(code, code)
+    code = dialect.code_of(status)
     reason = f"{status.reason} (code {status.code or status.error_code})"
-    if code in _ROW_CODES:
+    if code in _INVALID or (code == _IO_FAILED and "json" in status.reason):
         return Fault(Outcome.ROW, reason, code=code, unapplied=True)
-    if code == _UNTYPED:
-        return Fault(Outcome.AMBIGUOUS, reason, code=code)
-    if code in _TIMEOUT_CODES:
+    if code in _TIMED_OUT:
         return Fault(Outcome.TIMED_OUT, reason, code=code)
-    unapplied = code in _REFUSING_CODES | NOT_FOUND | NOT_LOADED
-    return Fault(Outcome.NOT_NOW, reason, code=code, unapplied=unapplied)
+    if code in _REFUSED | NOT_FOUND | NOT_LOADED:
+        return Fault(Outcome.NOT_NOW, reason, code=code, unapplied=True)
+    if code in _UNWELL or "STREAMING_CODE_" in status.reason:
+        return Fault(Outcome.NOT_NOW, reason, code=code)
+    # Milvus calls an embedding provider before it writes. Before 3.0 that failure has no code.
+    provider = code == _FUNCTION_FAILED or "call service fa" in status.reason.lower()
+    return Fault(Outcome.AMBIGUOUS, reason, code=code, unapplied=provider)
+
+
+def undecodable(method: str) -> Fault:
+    """The call may have been applied, and nothing says that a row was the cause."""
+    return Fault(Outcome.NOT_NOW, f"Milvus's reply to {method} cannot be decoded")
 
 
 def from_rpc(error: AioRpcError, elapsed_s: float) -> Fault:
@@ -98,5 +113,5 @@ def from_rpc(error: AioRpcError, elapsed_s: float) -> Fault:
         return Fault(Outcome.TIMED_OUT, reason, code=code)
     if code == StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
         return Fault(Outcome.ROW, reason, code=code, unapplied=True)
-    refused = (StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED, StatusCode.UNIMPLEMENTED)
+    refused = {*FORBIDDEN, StatusCode.UNIMPLEMENTED}
     return Fault(Outcome.NOT_NOW, reason, code=code, unapplied=code in refused)

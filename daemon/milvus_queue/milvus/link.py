@@ -2,66 +2,86 @@
 
 import asyncio
 import random
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 
 import structlog
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
 from milvus_queue.core.circuit import Circuit
 from milvus_queue.core.ops import DEFAULT_DATABASE, lane_of, split_lane
-from milvus_queue.milvus import faults, proto
+from milvus_queue.core.settings import Live
+from milvus_queue.milvus import faults, methods, proto
 from milvus_queue.milvus.channel import Headers, Transport
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.lite.opening import OPEN_TIMEOUT_S, Opener
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.server import Server
+from milvus_queue.signals import Signal
 
 log = structlog.get_logger()
 
 PROBE_TIMEOUT_S = 1.0
 FIRST_PROBE_WAIT_S = 8.0  # long enough for the embedded Milvus to start
-_PROBES_PER_RESET = 10
+_RESET_EVERY_S = 20.0
 _OUT_OF_SERVICE = (proto.common.Abnormal, proto.common.Stopping)
+
+
+def decode_reply(method: str, answer: bytes) -> Message:
+    """Raises `Fault`."""
+    try:
+        return proto.reply_type(method).FromString(answer)
+    except DecodeError:
+        raise faults.undecodable(method) from None
+
+
+async def _nothing() -> None:
+    pass
 
 
 class Link:
     def __init__(
-        self,
-        transport: Transport,
-        threshold: Callable[[], int],
-        on_change: Callable[[], None],
-        chance: Callable[[], float] = random.random,
-        stated_version: str | None = None,
+        self, transport: Transport, live: Live, chance: Callable[[], float] = random.random
     ) -> None:
-        self.transport, self.chance = transport, chance
-        self._threshold, self._on_change = threshold, on_change
+        self.transport, self.chance, self._live = transport, chance, live
         self._now = asyncio.get_running_loop().time
-        self._wake = asyncio.Event()
+        self._wake = Signal()
+        self._probe_wanted = False
+        self._opener = Opener(self._open)
         self.circuit = Circuit()
-        self.server = Server(stated_version)
-        self.opener = Opener(self._open)
+        self.server = Server(live.now.milvus.version)
+        # Makes durable what Milvus has acknowledged, for a Milvus that does not do so itself.
+        self.sync: Callable[[], Awaitable[None]] = _nothing
+        self.changed = Signal()  # after every probe, and every failure of the connection
+        self.watchers: list[Callable[[], None]] = []  # told only when `up` or `away` changes
         self.reason = "no answer yet"  # for the latest failure
         self.probes = 0
         self.returns = 0  # times that Milvus has been found, at first or after failed probes
         self.next_probe_at = 0.0
+        self.down_at = self._now()  # when it last stopped being `up`
+        self.returned_at = float("-inf")  # when it last came back from being `away`
         self.away = False  # known to be; while it is neither this nor `up`, a probe will decide
         self._greeted = False
-        self._probed = asyncio.Event()
+        self._unrepeatable = 0  # calls in flight that would be in doubt if they were cut off
+        self._told: object = None  # the health that the watchers last heard of
         self._steady_since = float("inf")  # probes have been answered without a break since
+        self._reset_at = float("-inf")
         self._dead_at = float("-inf")  # when Milvus's process was last seen to be gone
 
     @property
     def up(self) -> bool:
         return self._greeted and not self.circuit.failures
 
+    @property
+    def timeout_s(self) -> float:
+        """The deadline of one call that the daemon makes for itself."""
+        return self._live.now.drain.timeout
+
     async def worth_calling(self) -> bool:
         """Whether Milvus may answer. Just after a start, this waits for the first probe."""
         if not self.probes:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(FIRST_PROBE_WAIT_S):
-                    await self._probed.wait()
+            await self.changed.until(lambda: self.probes, FIRST_PROBE_WAIT_S)
         return self.probes > 0 and not self.away
 
     def presume_restarted(self) -> None:
@@ -76,8 +96,10 @@ class Link:
     ) -> bytes:
         """One attempt, as bytes. Raises `Fault` only when gRPC itself reports a failure."""
         started = self._now()
+        unrepeatable = not methods.is_safe_to_repeat(path.rpartition("/")[2])
+        self._unrepeatable += unrepeatable
         try:
-            reply = await self.transport.call(path, request, timeout_s, headers)
+            return await self.transport.call(path, request, timeout_s, headers)
         except AioRpcError as error:
             fault = faults.from_rpc(error, self._now() - started)
             # A caller's own short deadline says nothing of Milvus, so a probe decides instead.
@@ -86,13 +108,23 @@ class Link:
             if fault.transport:
                 self.probe_now()
             raise fault from error
-        return reply
+        finally:
+            self._unrepeatable -= unrepeatable
 
     async def call(self, method: str, request: Message, timeout_s: float) -> Message:
         """One attempt. Raises `Fault` unless Milvus reports success."""
-        if self.server.lite and (name := getattr(request, "collection_name", "")):
-            await self.opener.wait_for(lane_of(request.db_name, name), timeout_s)
+        if name := getattr(request, "collection_name", ""):
+            await self.opened(lane_of(request.db_name, name), timeout_s)
         return await self._call(method, request, timeout_s)
+
+    async def opened(self, lane: str, timeout_s: float | None) -> None:
+        """Wait until the collection can take calls side by side."""
+        if self.server.dialect.needs_opening:
+            await self._opener.wait_for(lane, timeout_s)
+
+    def may_have_closed(self) -> None:
+        """A collection was dropped or renamed, so its name may have to be opened again."""
+        self._opener.forget()
 
     async def _open(self, lane: str) -> None:
         database, name = split_lane(lane)
@@ -100,62 +132,75 @@ class Link:
         await self._call("DescribeCollection", request, OPEN_TIMEOUT_S)
 
     async def _call(self, method: str, request: Message, timeout_s: float) -> Message:
+        for field in ("expr", "dsl"):
+            if text := getattr(request, field, ""):
+                setattr(request, field, self.server.dialect.spell(text))
         database = getattr(request, "db_name", "") or DEFAULT_DATABASE
         path, headers = proto.SERVICE + method, [("dbname", database)]
         answer = await self.send(path, request.SerializeToString(), timeout_s, headers)
-        reply = proto.reply_type(method).FromString(answer)
-        if fault := faults.from_status(proto.status_of(reply), lite=self.server.lite):
+        reply = decode_reply(method, answer)
+        if fault := self.fault_in(reply):
             raise fault
         return reply
 
-    def probe_now(self) -> None:
-        if self.circuit.state == "closed":
-            self._wake.set()
+    def fault_in(self, reply: Message) -> Fault | None:
+        return faults.from_status(proto.status_of(reply), self.server.dialect)
 
-    def probe_even_if_open(self) -> None:
-        self._wake.set()
+    def probe_now(self, *, even_if_open: bool = False) -> None:
+        if even_if_open or self.circuit.state == "closed":
+            self._probe_wanted = True
+            self._wake.fire()
 
     async def watch(self) -> None:
         """Probe for ever, one probe at a time."""
         while True:
-            self._wake.clear()
+            self._probe_wanted = False
             self.circuit.probing()
             await self._probe()
             self.probes += 1
-            self._probed.set()
-            self._on_change()
             delay_s = self.circuit.probe_delay_s(self.chance())
             self.next_probe_at = self._now() + delay_s
-            with suppress(TimeoutError):
-                async with asyncio.timeout(delay_s):
-                    await self._wake.wait()
+            self._announce()
+            await self._wake.until(lambda: self._probe_wanted, delay_s)
+
+    def _announce(self) -> None:
+        self.changed.fire()
+        if self._told != (health := (self.up, self.away, self.returns)):
+            self._told = health
+            for watcher in self.watchers:
+                watcher()
 
     async def _probe(self) -> None:
         was_open = self.circuit.state != "closed"
         started = self._now()
         try:
-            if not self._greeted or self.server.wants_token:
+            if not self._greeted or self.server.wants_token or not self.server.version:
                 await self._greet()
             else:
-                # Not CheckHealth: it polls every node of a cluster, and is slow if any one is.
-                await self._ask("GetVersion" if self.server.lite else "GetComponentStates")
+                await self._ask(self.server.dialect.probe_method)
         except Fault as fault:
             self._steady_since = float("inf")
-            # One slow probe can be a busy Milvus; it takes an open circuit to call that an outage.
-            if fault.outcome == Outcome.UNREACHABLE or not self._greeted:
-                self.away, self._greeted = True, False
             if fault.nobody_listening:
                 self._dead_at = started
-            self._failed(fault)
-            past = self.circuit.failures - self._threshold()
-            if fault.outcome == Outcome.TIMED_OUT and past >= 0 and not past % _PROBES_PER_RESET:
+            # One slow probe can be a busy Milvus; it takes an open circuit to call that an outage.
+            self._failed(fault, away=fault.outcome == Outcome.UNREACHABLE or not self._greeted)
+            if fault.outcome == Outcome.TIMED_OUT and self._should_reconnect():
+                self._reset_at = self._now()
                 await self.transport.reset()
             return
         self._steady_since = min(self._steady_since, self._now())
         self.circuit.succeeded()
-        self.away = False
+        if self.away:
+            self.away, self.returned_at = False, self._now()
         if was_open:
             log.info("circuit closed: Milvus is back")
+
+    def _should_reconnect(self) -> bool:
+        """A dead peer's socket can look open for hours. But a Milvus that has only stalled will
+        answer the calls that it has, so those that cannot be repeated are waited for at first.
+        """
+        waits = self._unrepeatable and self._now() < self.down_at + self._live.now.port.wait
+        return self.away and not waits and self._now() >= self._reset_at + _RESET_EVERY_S
 
     async def _greet(self) -> None:
         refused_before = self.server.wants_token
@@ -180,7 +225,7 @@ class Link:
             self._note_credentials(method, refused=fault.code == StatusCode.UNAUTHENTICATED)
             return None
         self._note_credentials(method, refused=False)
-        reply = proto.reply_type(method).FromString(answer)
+        reply = decode_reply(method, answer)
         if reply.status.code in (1, 2):  # starting or stopping
             raise Fault(Outcome.UNREACHABLE, f"Milvus is not ready: {reply.status.reason}")
         if method == "GetComponentStates" and reply.state.state_code in _OUT_OF_SERVICE:
@@ -192,12 +237,15 @@ class Link:
         if refused or method == "Connect":
             self.server.wants_token = refused
 
-    def _failed(self, fault: Fault) -> None:
+    def _failed(self, fault: Fault, *, away: bool = False) -> None:
         was_closed = self.circuit.state == "closed"
+        if self.up:
+            self.down_at = self._now()
         self.reason = fault.reason
-        self.opener.forget()
-        self.circuit.failed(self._threshold())
-        if was_closed and self.circuit.state == "open":
+        self._opener.forget()
+        self.circuit.failed(self._live.now.circuit.failures)
+        if away or self.circuit.state == "open":
             self.away, self._greeted = True, False
+        if was_closed and self.circuit.state == "open":
             log.warning("circuit open: Milvus is away, and writes are kept", reason=fault.reason)
-        self._on_change()
+        self._announce()

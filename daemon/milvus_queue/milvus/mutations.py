@@ -8,7 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidWrite, UnknownCollection
-from milvus_queue.core.ops import Op
+from milvus_queue.core.ops import Op, Request, split_lane
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.fields.base import Unsupported
@@ -16,21 +16,34 @@ from milvus_queue.milvus.filters.literals import fill_templates, parse_keys
 from milvus_queue.milvus.proto import Message, common, milvus, namespace_of
 from milvus_queue.milvus.server import Feature, Server
 
-METHODS = frozenset({"Insert", "Upsert", "Delete"})
-
 # A request that sets any other field means something that a journaled op would not keep.
 _UNDERSTOOD = frozenset(
     {"base", "db_name", "collection_name", "partition_name", "namespace", "hash_keys"}
     | {"fields_data", "num_rows", "schema_timestamp", "partial_update"}
     | {"expr", "expr_template_values", "consistency_level"}
 )
+_FIELD_OPS = {1: "ARRAY_APPEND", 2: "ARRAY_REMOVE"}
 
 
 class StaleSchema(InvalidWrite):
     """The SDK built its columns for an older schema. Told so, it refreshes and sends again."""
 
 
-def require_journalable(method: str, request: Message, collection: Collection) -> None:
+def request_of(lane: str, message: Message) -> Request:
+    """Its op is not known until the message is decoded against the schema."""
+    database, collection = split_lane(lane)
+    partition, namespace = getattr(message, "partition_name", ""), namespace_of(message)
+    return Request(database, collection, Op.UNKNOWN, partition, namespace, _field_ops(message))
+
+
+def _field_ops(message: Message) -> dict[str, str] | None:
+    given = getattr(message, "field_ops", ())
+    return {one.field_name: _FIELD_OPS.get(one.op, "UNKNOWN") for one in given if one.op} or None
+
+
+def require_journalable(
+    method: str, request: Message, collection: Collection, *, queue_auto_id: bool
+) -> None:
     """Raises `Unsupported` for a write whose caller needs Milvus's own answer."""
     used = {field.name for field, _ in request.ListFields()}
     if (extra := used - _UNDERSTOOD) or len(UnknownFieldSet(request)):
@@ -38,26 +51,22 @@ def require_journalable(method: str, request: Message, collection: Collection) -
     # Whether Milvus minds a namespace that is missing or unwanted depends on its version.
     if (namespace_of(request) is not None) != collection.schema.namespaces:
         raise Unsupported("a write that differs from its collection in the use of namespaces")
-    if method == "Delete":
-        return
+    # A collection is queued for wholly or not at all. If its deletes were queued and its inserts
+    # were not, a program that replaces a row in an outage would lose both versions.
     schema = collection.schema
-    if schema.auto_id:
-        raise Unsupported("a write with auto_id")
+    if schema.auto_id and not queue_auto_id:
+        raise Unsupported("a write to a collection with auto_id")
     if schema.unsupported or schema.takes_outputs:
-        raise Unsupported("a write with fields that the journal cannot hold")
-    if request.num_rows > limits.CALL_ROWS:
+        raise Unsupported("a write to a collection with fields that the journal cannot hold")
+    if method != "Delete" and request.num_rows > limits.CALL_ROWS:
         raise Unsupported(f"a write of more than {limits.CALL_ROWS:,} rows")
 
 
-def decode(
-    method: str, request: Message, collection: Collection, server: Server
-) -> tuple[Op, list[Any]]:
+def decode(method: str, request: Message, collection: Collection) -> tuple[Op, list[Any]]:
     """Raises `InvalidWrite`, `Unsupported`."""
     schema = collection.schema
-    require_journalable(method, request, collection)
     if method == "Delete":
-        values = {name: _template(value) for name, value in request.expr_template_values.items()}
-        text = fill_templates(request.expr, values)
+        text = _filter_of(request)
         keys = parse_keys(text, schema.key)
         if keys and len(keys) > limits.CALL_ROWS:
             keys = None  # as a filter it is still one call to Milvus
@@ -69,15 +78,41 @@ def decode(
         raise InvalidWrite.at("a write needs at least one row, and its key")
     if method == "Insert":
         return Op.INSERT, rows
-    if len(rows) > 1 and schema.key in rows[0] and server.has(Feature.REFUSES_REPEATED_KEYS):
-        _refuse_repeats([row[schema.key] for row in rows], schema.key)
-    return Op.PARTIAL_UPSERT if request.partial_update else Op.UPSERT, rows
+    partial = request.partial_update or _field_ops(request)
+    return Op.PARTIAL_UPSERT if partial else Op.UPSERT, rows
+
+
+def check_request(method: str, collection: Collection, server: Server, items: list[Any]) -> None:
+    """Milvus's rules for one request, which the queue's own batches would otherwise hide."""
+    key, several = collection.schema.key, method == "Upsert" and len(items) > 1
+    if several and key in items[0] and server.has(Feature.REFUSES_REPEATED_KEYS):
+        _refuse_repeats([row[key] for row in items], key)
+
+
+def needs_milvus_to_answer(op: Op, collection: Collection) -> bool:
+    """For a count of the rows that match, for keys that it makes, or to say if a row exists."""
+    makes_keys = collection.schema.auto_id and op != Op.DELETE
+    return makes_keys or op in (Op.FILTER_DELETE, Op.PARTIAL_UPSERT)
 
 
 def _refuse_repeats(keys: list[Any], field: str) -> None:
     if len(set(keys)) < len(keys):
         [(key, _)] = Counter(keys).most_common(1)
         raise InvalidWrite.at(f"duplicate primary key {key!r:.80} in one upsert", field=field)
+
+
+def without_templates(request: Message, server: Server) -> bytes:
+    """A Delete as the drain would send it, so that it works on a server that lacks templates."""
+    plain = milvus.DeleteRequest()
+    plain.CopyFrom(request)
+    plain.expr = server.dialect.spell(_filter_of(request))
+    plain.ClearField("expr_template_values")
+    return bytes(plain.SerializeToString())
+
+
+def _filter_of(request: Message) -> str:
+    values = {name: _template(value) for name, value in request.expr_template_values.items()}
+    return fill_templates(request.expr, values)
 
 
 def _template(value: Message) -> Any:
@@ -98,7 +133,9 @@ def _template(value: Message) -> Any:
     return list(content.data) if field.message_type else content
 
 
-def acknowledgement(method: str, op: Op, items: list[Any], key: str, server: Server) -> Message:
+def acknowledgement(
+    method: str, op: Op, items: list[Any], collection: Collection, server: Server
+) -> Message:
     """The timestamp stays 0: an invented one would come back as a read's guarantee."""
     reply = milvus.MutationResult(status=common.Status())
     if op == Op.FILTER_DELETE:
@@ -106,8 +143,9 @@ def acknowledgement(method: str, op: Op, items: list[Any], key: str, server: Ser
     setattr(reply, f"{method.lower()}_cnt", len(items))
     if op != Op.DELETE:
         reply.succ_index.extend(range(len(items)))
-        items = [row[key] for row in items]
-    if items and (op != Op.DELETE or server.lite):  # only Lite lists the ids of a delete
+        schema = collection.schema  # keys that Milvus has yet to make are left out
+        items = [] if schema.auto_id else [row[schema.key] for row in items]
+    if items and (op != Op.DELETE or server.dialect.lists_deleted_ids):
         (reply.IDs.str_id if type(items[0]) is str else reply.IDs.int_id).data.extend(items)
     return reply
 

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Op, Write
+from milvus_queue.milvus.dialect import Dialect
+from milvus_queue.milvus.lite.dialect import VERSION_PREFIX, Lite
 from milvus_queue.milvus.proto import common
 
 Release = tuple[int, int, int]
 
 # As in `2.6.11`, `v2.3.5-dev`, `pkg/v2.5.5`, `2.6-DATE-HASH` and `Compatible with Milvus 2.5`.
 _RELEASE = re.compile(r"(?:^|/|Milvus )v?(\d{1,2})\.(\d{1,3})(?:\.(\d{1,4}))?(?!\d)")
+_FULL, _LITE = Dialect(), Lite()
 
 
 class _Support(NamedTuple):
@@ -53,7 +56,11 @@ class Server:
 
     @property
     def lite(self) -> bool:
-        return self.version.startswith("milvus_lite")
+        return self.version.startswith(VERSION_PREFIX)
+
+    @property
+    def dialect(self) -> Dialect:
+        return _LITE if self.lite else _FULL
 
     @property
     def release(self) -> Release | None:

@@ -1,11 +1,10 @@
 """The calls that deliver writes."""
 
-from milvus_queue.core.fold import Scope
 from milvus_queue.core.ops import DEFAULT_PARTITION, Key, Op, Row
+from milvus_queue.core.reducer import Scope
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns, write_columns
-from milvus_queue.milvus.filters.literals import keys_filter
-from milvus_queue.milvus.proto import Message, common, schema
+from milvus_queue.milvus.proto import Message, common, pairs, schema
 from milvus_queue.milvus.server import Server
 
 Call = tuple[str, Message]
@@ -25,15 +24,13 @@ def rows_call(
     rows: list[Row],
     field_ops: dict[str, str] | None = None,
 ) -> Call:
-    """A whole row goes as an Upsert, so that a resend cannot duplicate it.
-
-    Lite merges on Upsert and replaces on Insert, so there it goes as an Insert.
-    """
+    """An upsert goes by the method that replaces a row whole, so a resend cannot duplicate it."""
     partial = op in (Op.UPDATE, Op.PARTIAL_UPSERT)
-    insert = op == Op.INSERT or (server.lite and not partial and not collection.schema.auto_id)
+    replaces = op == Op.UPSERT and not collection.schema.auto_id
+    method = "Insert" if op == Op.INSERT else "Upsert"
     method, request = _scoped(
         collection,
-        "Insert" if insert else "Upsert",
+        server.dialect.replacing_method if replaces else method,
         scope,
         partition_name=scope.partition,
         num_rows=len(rows),
@@ -52,19 +49,30 @@ def delete_call(collection: Collection, scope: Scope, filter: str) -> Call:
     return _scoped(collection, "Delete", scope, expr=filter, **fields)
 
 
-def existence_call(collection: Collection, scope: Scope, keys: list[Key]) -> Call:
-    """Which of `keys` an update in `scope` would find."""
-    key = collection.schema.key
+def query_call(collection: Collection, scope: Scope, filter: str, fields: list[str]) -> Call:
+    """The matching rows that a write of a row in `scope` would meet."""
+    partitions = [] if collection.tenant else [scope.partition or DEFAULT_PARTITION]
     return _scoped(
         collection,
         "Query",
         scope,
-        expr=keys_filter(key, keys),
-        output_fields=[key],
-        partition_names=[]
-        if collection.schema.partition_key
-        else [scope.partition or DEFAULT_PARTITION],
+        expr=filter,
+        output_fields=fields,
+        partition_names=partitions,
         consistency_level=common.Strong,
+    )
+
+
+def trial_call(collection: Collection, namespace: str | None, filter: str = "") -> Call:
+    """The cheapest read that shows whether Milvus takes a filter or, with none, takes reads."""
+    return _scoped(
+        collection,
+        "Query",
+        Scope("", namespace),
+        expr=filter,
+        output_fields=[collection.schema.key],
+        query_params=pairs(limit=1),
+        consistency_level=common.Eventually,
     )
 
 

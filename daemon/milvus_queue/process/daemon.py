@@ -1,7 +1,6 @@
 """The running daemon: the queue, its listeners and its watchers, from ready to stopped."""
 
 import asyncio
-import gc
 import signal
 import socket
 from contextlib import AsyncExitStack, suppress
@@ -22,10 +21,8 @@ from milvus_queue.process import memory, systemd
 from milvus_queue.process.launch import Launch
 from milvus_queue.process.settings import address
 from milvus_queue.process.watching import watch_segments, watch_settings
-from milvus_queue.queue.parts import Parts
 from milvus_queue.queue.queue import Queue
 from milvus_queue.queue.status import status_of
-from milvus_queue.store.housekeeping import Housekeeping
 from milvus_queue.store.ledger import Ledger
 from roll_journal import files
 
@@ -33,7 +30,6 @@ log = structlog.get_logger()
 
 TICK_S = 2.0
 _LOOP_STALL_S = 30.0
-_COLLECT_S = 10.0
 
 
 class Daemon:
@@ -46,13 +42,16 @@ class Daemon:
         self._channel = Channel(
             self._embedded.uri if self._embedded else uri, launch.token, launch.authority
         )
-        self._parts = parts = Parts(ledger, self._channel, Live(launch.settings))
+        self._queue = queue = Queue(
+            ledger,
+            self._channel,
+            Live(launch.settings),
+            self._store_catalog,
+            has_token=bool(launch.token),
+        )
         if self._embedded:
-            parts.sync_milvus = self._embedded.sync
-        self._queue = Queue(parts, self._store_catalog, has_token=bool(launch.token))
-        self._housekeeping = Housekeeping(parts)
-        api = Api(self._queue, self._housekeeping)
-        self._sockets = SocketServer(api, self._queue.intake.refused)
+            queue.link.sync = self._embedded.sync
+        self._sockets = SocketServer(Api(queue), queue.intake.refusals.note)
         self._catalog_file = launch.directory / "catalog"
         if ledger.journal.durable:
             self._load_catalog()
@@ -60,26 +59,26 @@ class Daemon:
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stop.set)
-        parts, embedded = self._parts, self._embedded
+        queue, embedded = self._queue, self._embedded
         try:
             async with asyncio.TaskGroup() as tasks:
                 endless = [self._queue.run(self._milvus_started), self._tick()]
                 endless += [embedded.supervise()] if embedded else []
                 running = [*map(tasks.create_task, endless)]
-                tasks.create_task(watch_settings(parts, self._launch.sources, self._stop))
-                if parts.ledger.journal.durable:
-                    tasks.create_task(watch_segments(self._housekeeping, self._stop))
+                tasks.create_task(watch_settings(queue, self._launch.sources, self._stop))
+                if queue.ledger.journal.durable:
+                    tasks.create_task(watch_segments(queue.housekeeping, self._stop))
                 await self._serve()
                 await self._queue.finish()
-                async with parts.committer.idle:
+                async with queue.committer.idle:
                     for task in running:
                         task.cancel()
                     await asyncio.wait(running)  # no commit may start once the journal is closing
         finally:
             await self._channel.close()
-        if not parts.committer.unsure:
-            parts.ledger.close()
-        log.info("stopped", pending=parts.state.pending)
+        if not queue.committer.unsure:
+            queue.ledger.close()
+        log.info("stopped", pending=queue.ledger.state.pending)
 
     async def _serve(self) -> None:
         launch = self._launch
@@ -95,10 +94,15 @@ class Daemon:
             for listener in (self._bind(), *systemd.passed_sockets()):
                 await self._sockets.serve(listener)
             if self._monitor:
-                self._monitor.overdue = self._parts.heartbeat.overdue
+                self._monitor.overdue = self._queue.heartbeat.overdue
                 self._monitor.status = self._status_from_thread
-            gc.freeze()  # what start-up made is never garbage, and need not be walked again
-            log.info("ready", socket=str(launch.socket), port=port, milvus=self._parts.state.target)
+            memory.settle_in()
+            log.info(
+                "ready",
+                socket=str(launch.socket),
+                port=port,
+                milvus=self._queue.ledger.state.target,
+            )
             systemd.notify("READY=1")
             await self._stop.wait()
             systemd.notify("STOPPING=1")
@@ -115,43 +119,43 @@ class Daemon:
 
     async def _milvus_started(self) -> None:
         if self._embedded:
-            self._parts.link.presume_restarted()  # the last one ended with the last daemon
+            self._queue.link.presume_restarted()  # the last one ended with the last daemon
             await self._embedded.started()
 
     async def _tick(self) -> None:
-        parts = self._parts
+        queue = self._queue
         period_s = min(TICK_S, (systemd.watchdog_s() or 4 * TICK_S) / 4)
         tally: asyncio.Task[None] | None = None
-        collected_at = parts.now()
         while True:
-            parts.heartbeat.expect("event loop", _LOOP_STALL_S)
-            if not parts.heartbeat.overdue():
-                away = "; Milvus is away" * parts.link.away
-                counts = f"{parts.state.pending} rows pending, {parts.state.dead} dead"
+            queue.heartbeat.expect("event loop", _LOOP_STALL_S)
+            if not queue.heartbeat.overdue():
+                away = "; Milvus is away" * queue.link.away
+                counts = (
+                    f"{queue.ledger.state.pending} rows pending, {queue.ledger.state.dead} dead"
+                )
                 systemd.notify("WATCHDOG=1", f"STATUS={counts}{away}")
             self._sockets.close_stalled()
-            if parts.now() - collected_at >= _COLLECT_S:
-                collected_at = parts.now()
-                memory.give_back()
             if tally is None or tally.done():
                 tally = asyncio.create_task(self._tally())
             await asyncio.sleep(period_s)
 
     async def _tally(self) -> None:
         with suppress(QueueError):  # the committer has reported it
-            await self._queue.intake.tally()
-            if self._parts.committer.error:  # only a commit shows that the disk is well again
-                await self._parts.committer.record(records.rejected(0))
+            await self._queue.intake.refusals.tally()
+            if self._queue.committer.error:  # only a commit shows that the disk is well again
+                await self._queue.committer.record(records.rejected(0))
 
     def _status_from_thread(self) -> dict[str, Any]:
         async def status() -> dict[str, Any]:
-            return status_of(self._queue, self._housekeeping)
+            return status_of(self._queue)
 
         return asyncio.run_coroutine_threadsafe(status(), self._loop).result(timeout=5)
 
     def _load_catalog(self) -> None:
         try:
-            self._parts.catalog.load(self._catalog_file.read_bytes(), self._parts.state.target)
+            self._queue.catalog.load(
+                self._catalog_file.read_bytes(), self._queue.ledger.state.target
+            )
         except FileNotFoundError:
             pass
         except ValueError as error:
@@ -162,5 +166,5 @@ class Daemon:
             with files.replacing(self._catalog_file) as file:
                 file.write(dumped)
 
-        if self._parts.ledger.journal.durable:
+        if self._queue.ledger.journal.durable:
             await asyncio.to_thread(write)

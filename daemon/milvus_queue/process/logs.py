@@ -22,11 +22,6 @@ class _Stderr:
     info = warning = error = exception = critical = _write
 
 
-def is_due(total: int) -> bool:
-    """Of something that can happen in floods, log the first and then every thousandth."""
-    return total == 1 or not total % 1000
-
-
 def configure() -> None:
     processors: list[Any] = [structlog.processors.add_log_level]
     if sys.stderr.isatty():

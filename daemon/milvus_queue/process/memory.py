@@ -1,12 +1,11 @@
 """Keeping a long-running daemon's memory flat."""
 
-import ctypes
 import gc
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc only
 
-
-def give_back() -> None:
-    gc.collect()  # under a light load, the raised threshold takes hours to reach
-    if _malloc_trim:
-        _malloc_trim(0)  # buffers of many sizes leave holes in the heap, which glibc would keep
+def settle_in() -> None:
+    """Start-up is over."""
+    gc.collect()
+    gc.freeze()  # what start-up has left is never garbage, and need not be walked again
+    gc.set_threshold(5000, 10, 10)
+    gc.enable()

@@ -180,7 +180,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _canonical_uri(uri: str) -> str:
-    """One spelling for each Milvus, since the journal remembers which one it feeds."""
+    """With a scheme and a port, and nothing else."""
     uri = uri.strip()
     if uri.lower() == EMBEDDED or uri.startswith("unix:"):
         return EMBEDDED if uri.lower() == EMBEDDED else uri
@@ -196,8 +196,13 @@ def _canonical_uri(uri: str) -> str:
             f'it must be http://HOST:PORT, https://HOST:PORT or "{EMBEDDED}", with no '
             "path or password; the token goes in token_file, and callers name the database"
         )
-    host = "127.0.0.1" if host == "localhost" else f"[{host}]" if ":" in host else host
-    return f"{scheme}://{host}:{port}"
+    uri = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    return uri if scheme == "https" else target_of(uri)  # a certificate is for the name as given
+
+
+def target_of(uri: str) -> str:
+    """How the journal names the Milvus that it feeds: the same for either name of this host."""
+    return uri.replace("://localhost:", "://127.0.0.1:")
 
 
 def differences(one: Settings, other: Settings) -> list[str]:

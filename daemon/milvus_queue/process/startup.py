@@ -14,7 +14,7 @@ from milvus_queue.core.settings import BadSetting
 from milvus_queue.listeners.monitoring import Monitor
 from milvus_queue.process import systemd
 from milvus_queue.process.launch import Launch
-from milvus_queue.process.settings import address
+from milvus_queue.process.settings import address, target_of
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Journal, Locked, Log, MemoryJournal, RollCycle, files
 
@@ -27,7 +27,7 @@ _LOCK_WAIT_S = 2.0
 def run(launch: Launch, *, in_memory: bool, retarget: bool) -> None:
     """Replay, then serve until told to stop."""
     _allow_enough_files()
-    gc.set_threshold(50_000, 20, 20)  # replays and runs make objects by the million, and no cycles
+    gc.disable()  # until it serves: a replay makes objects by the million, and no cycles
     files.make_directory(launch.directory)
     with files.lock(launch.directory, sign=True) if in_memory else nullcontext():
         journal = _open_journal(launch, in_memory)
@@ -79,7 +79,7 @@ def _replay(launch: Launch, journal: Log, retarget: bool) -> Ledger:
     ledger = Ledger(journal)
     log.info("replaying the journal", dir=str(launch.directory), tag=records.DISCARD)
     ledger.replay(on_progress=_progress())
-    state, uri = ledger.state, launch.settings.milvus.uri
+    state, uri = ledger.state, target_of(launch.settings.milvus.uri)
     if state.target not in ("", uri) and not retarget:
         raise BadSetting(
             f"the journal in {launch.directory} feeds {state.target}, not {uri}. To send its "

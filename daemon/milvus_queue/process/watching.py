@@ -8,9 +8,10 @@ from pathlib import Path
 import structlog
 from watchfiles import Change, awatch
 
+from milvus_queue.core.errors import QueueError
 from milvus_queue.core.settings import BadSetting
 from milvus_queue.process.settings import Sources, differences
-from milvus_queue.queue.parts import Parts
+from milvus_queue.queue.queue import Queue
 from milvus_queue.store.housekeeping import Housekeeping
 from roll_journal import JournalError
 
@@ -42,11 +43,11 @@ async def hints(directory: Path, stop: asyncio.Event, *, poll: bool = False) -> 
         yield
 
 
-async def watch_settings(parts: Parts, sources: Sources, stop: asyncio.Event) -> None:
+async def watch_settings(queue: Queue, sources: Sources, stop: asyncio.Event) -> None:
     """The file's directory is watched, since editors replace a file rather than change it."""
     if sources.file is None:
         return
-    live, on_file = parts.live, parts.live.now
+    live, on_file = queue.live, queue.live.now
     async for _ in hints(sources.file.parent, stop):
         try:
             loaded = sources.load()
@@ -58,9 +59,7 @@ async def watch_settings(parts: Parts, sources: Sources, stop: asyncio.Event) ->
         live.error = None
         if loaded != on_file:
             on_file, live.now = loaded, live.now.with_live_values_of(loaded)
-            parts.reads.configure(live.now)
-            parts.writes.configure(live.now)
-            parts.changed.fire()
+            queue.reconfigure()
             log.info("the config file was applied", needs_restart=differences(live.now, loaded))
 
 
@@ -68,11 +67,13 @@ async def watch_segments(housekeeping: Housekeeping, stop: asyncio.Event) -> Non
     """This one polls: inotify would wake a thread for every page of every commit."""
     directory = housekeeping.journal().directory / "segments"
     seen = None
+    with suppress(QueueError):  # the committer has reported it
+        await housekeeping.trim()  # of what was pruned while the daemon was stopped
     async for _ in hints(directory, stop, poll=True):
         version = directory.stat().st_mtime_ns if directory.exists() else 0
         if version != seen:
             try:
                 await housekeeping.rescan()
                 seen = version
-            except (JournalError, OSError) as error:
+            except (JournalError, OSError, QueueError) as error:
                 log.error("cannot check the segments", reason=str(error))

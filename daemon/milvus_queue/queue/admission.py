@@ -1,65 +1,91 @@
-"""The core's limiter, for tasks: `async with admission.admit(size)`."""
+"""Bounds on the calls that are running, and on those that are waiting for something else.
 
-import asyncio
-from contextvars import ContextVar
+A call has a grant only while the daemon or Milvus works on it. While it waits for a backlog, a gate
+or the end of an outage, it has a place in the waiting room instead. So one collection's waiters
+never keep another's calls from running.
+"""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import structlog
 
+from milvus_queue.core import sampling
 from milvus_queue.core.admission import Bounds, Grant, Limiter
 from milvus_queue.core.errors import Overloaded
 from milvus_queue.core.settings import Settings
-from milvus_queue.process import logs
+from milvus_queue.signals import Signal, now
 
 log = structlog.get_logger()
 
+HELD_CALLS, HELD_BYTES = 4096, 256 << 20  # for any one cause
+_CAUSES_AT_THEIR_LIMIT = 2  # the room as a whole takes this many times as much
 
-def bounds_of(settings: Settings) -> Bounds:
+
+def _bounds_of(settings: Settings) -> Bounds:
     given = settings.admission
     return Bounds(given.capacity, given.max_queue, given.max_bytes, given.disabled)
 
 
 class Admission:
     def __init__(self, name: str, settings: Settings) -> None:
-        self.limiter = Limiter(name, bounds_of(settings))
-        self.now = asyncio.get_running_loop().time
-        self.held: ContextVar[Grant | None] = ContextVar(name, default=None)
-
-    def admit(self, size: int) -> "_Admitted":
-        """Raises `Overloaded` when the call is shed. Inside another admit, it shares that grant."""
-        return _Admitted(self, size)
+        self.limiter = Limiter(name, _bounds_of(settings))
 
     def configure(self, settings: Settings) -> None:
-        self.limiter.rebound(bounds_of(settings), self.now())
+        self.limiter.rebound(_bounds_of(settings), now())
 
-
-class _Admitted:
-    __slots__ = ("_admission", "_grant", "_size")
-
-    def __init__(self, admission: Admission, size: int) -> None:
-        self._admission, self._size = admission, size
-        self._grant: Grant | None = None
-
-    async def __aenter__(self) -> None:
-        admission = self._admission
-        if (parent := admission.held.get()) and parent.active:
-            return
-        limiter = admission.limiter
+    def ask(self, size: int, at: float) -> Grant:
+        """A grant that is active or waiting. Raises `Overloaded` when the call is shed."""
         try:
-            self._grant = grant = limiter.ask(self._size, admission.now())
+            return self.limiter.ask(size, at)
         except Overloaded as error:
-            if logs.is_due(limiter.shed):
-                log.warning("call shed", total=limiter.shed, reason=str(error))
+            if sampling.is_due(self.limiter.shed):
+                log.warning("call shed", total=self.limiter.shed, reason=str(error))
             raise
-        admission.held.set(grant)
-        if not grant.active:
-            turn = asyncio.Event()
-            grant.on_active = turn.set
-            try:
-                await turn.wait()
-            except BaseException:
-                await self.__aexit__()
-                raise
 
-    async def __aexit__(self, *_: object) -> None:
-        if self._grant:
-            self._admission.limiter.release(self._grant, self._admission.now())
+    @asynccontextmanager
+    async def admit(self, size: int) -> AsyncIterator[None]:
+        grant = self.ask(size, now())
+        try:
+            if not grant.active:
+                grant.on_active = (activated := Signal()).fire
+                await activated.until(lambda: grant.active)
+            yield
+        finally:
+            self.limiter.release(grant, now())
+
+
+class WaitingRoom:
+    def __init__(self) -> None:
+        self.calls = self.bytes = 0
+        self.total = 0  # calls that have ever had a place
+        self._calls: Counter[str] = Counter()
+        self._bytes: Counter[str] = Counter()
+
+    @contextmanager
+    def place(self, cause: str, size: int) -> Iterator[None]:
+        """`cause` is what the call waits for: a collection's lane, or "Milvus"."""
+        for calls, held_bytes, scale in (
+            (self._calls[cause], self._bytes[cause], 1),
+            (self.calls, self.bytes, _CAUSES_AT_THEIR_LIMIT),
+        ):
+            if calls >= scale * HELD_CALLS or held_bytes + size > scale * HELD_BYTES:
+                raise Overloaded(
+                    f"milvus-queue is overloaded: it is holding {calls} calls, of "
+                    f"{held_bytes >> 20} MiB, and cannot hold this one for {cause}; try again later"
+                )
+        self.total += 1
+        self._count(cause, 1, size)
+        try:
+            yield
+        finally:
+            self._count(cause, -1, -size)
+
+    def _count(self, cause: str, calls: int, size: int) -> None:
+        self.calls += calls
+        self.bytes += size
+        self._calls[cause] += calls
+        self._bytes[cause] += size
+        if not self._calls[cause]:
+            del self._calls[cause], self._bytes[cause]

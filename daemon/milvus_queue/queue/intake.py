@@ -1,185 +1,244 @@
-"""The one way in: admit, check, journal, acknowledge."""
+"""The one way in: admit, check, journal, acknowledge.
+
+Writes that arrive together go through as a group, with no task for any of them: a task would cost
+more than the rest of a small write. A write that must wait for something, such as a schema or a
+gate, steps aside with a task of its own, and then starts again in a later group.
+"""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 
-import structlog
-
 from milvus_queue.core import ops, records
+from milvus_queue.core.admission import Grant
 from milvus_queue.core.answers import Receipt
-from milvus_queue.core.errors import OutcomeUnknown, Overloaded, QueueError, QueueFull
-from milvus_queue.core.ops import Op, Request
+from milvus_queue.core.errors import InvalidWrite, OutcomeUnknown, Overloaded, QueueError
+from milvus_queue.core.ops import Op, Request, Write
 from milvus_queue.core.wire import Repack
-from milvus_queue.process import logs
+from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.milvus.fields.base import Unsupported
+from milvus_queue.milvus.link import Link
+from milvus_queue.queue.admission import Admission, WaitingRoom
 from milvus_queue.queue.advice import Advice
-from milvus_queue.queue.checking import Checked, Checker, Decode, decode_packed
-from milvus_queue.queue.parts import Parts
-from milvus_queue.store.committer import promise
-
-log = structlog.get_logger()
+from milvus_queue.queue.attendant import Attendant
+from milvus_queue.queue.capacity import Capacity
+from milvus_queue.queue.checking import Checker, Decode, body_of, write_of
+from milvus_queue.queue.owner import Owner
+from milvus_queue.queue.owners import Owners
+from milvus_queue.queue.refusals import Refusals
+from milvus_queue.store.committer import Committer, promise
+from milvus_queue.store.ledger import Ledger
 
 GATE_WAIT_S = 5.0
+_SMALL_BYTES = 64 << 10  # a larger write gains nothing from being checked with others
 
-Acknowledge = Callable[[Receipt | QueueError], None]
+Done = Callable[[Receipt | Exception], None]
+
+
+@dataclass(slots=True, eq=False)
+class Submission:
+    request: Request
+    size: int
+    decode: Decode
+    gate_holder: str = ""  # the lane whose gate this caller has closed itself
+    counts_refusal: bool = True  # not for a caller that may try again, and counts its own
+    attendant: Attendant | None = None  # with one, Milvus judges the write and the door does not
+    # The rest is the intake's own.
+    done: Done = field(init=False)
+    grant: Grant | None = None
+    collection: Collection | None = None
+    name: str = ""
+    write: Write = field(init=False)
+    packed: bytes | None = None
+    looked_up: bool = False
+    filter_checked: bool = False
 
 
 class Intake:
-    def __init__(self, parts: Parts, checker: Checker, advice: Advice) -> None:
-        self._parts, self._checker, self._advice = parts, checker, advice
-        self._uncommitted_rows = self._uncommitted_bytes = 0
-        self._open_sessions: set[bytes | None] = set()
-        self.refusals: Counter[str] = Counter()
-        self.untallied = 0  # refusals that no record counts yet
-        self._tallying = asyncio.Lock()
+    def __init__(
+        self,
+        ledger: Ledger,
+        committer: Committer,
+        link: Link,
+        catalog: Catalog,
+        owners: Owners,
+        checker: Checker,
+        capacity: Capacity,
+        admission: Admission,
+        room: WaitingRoom,
+        advice: Advice,
+    ) -> None:
+        self._ledger, self._committer, self._link = ledger, committer, link
+        self._catalog, self._owners, self._checker = catalog, owners, checker
+        self._capacity, self._admission, self._room = capacity, admission, room
+        self._advice = advice
+        self._loop = asyncio.get_running_loop()
+        self._arrived: list[Submission] = []
+        self._aside: set[asyncio.Task[None]] = set()
+        self._sessions: dict[bytes, list[Submission]] = {}  # the open call, and then its resends
+        self.refusals = Refusals(committer)
 
-    def offer_packed(self, request: Request, payload: bytes, acknowledge: Acknowledge) -> bool:
-        """Take a write from the socket if nothing stands in its way, which is the usual case.
+    def submit(self, one: Submission, done: Done) -> None:
+        """`done` gets the receipt or the error, even if the caller has gone away."""
+        one.done = done
+        if session := one.request.session:
+            calls = self._sessions.setdefault(session, [])
+            calls.append(one)
+            if len(calls) > 1:
+                return  # a resend waits for the outcome of the call that it repeats
+        self._enqueue(one)
 
-        It needs no task, which would cost more than the rest of a small write. If this returns
-        False or raises, nothing has happened, and `accept_packed` waits or gives the refusal.
-        """
-        parts, session = self._parts, request.session
-        name = ops.lane_of(request.database, request.collection)
-        collection, limiter = parts.catalog.collections.get(name), parts.writes.limiter
-        if (
-            not (collection and session and limiter.has_room(len(payload)))
-            or request.op == Op.FILTER_DELETE
-            or name in parts.gates.users
-            or session in self._open_sessions
-            or parts.committer.unsure
-            or self._resent(request)
-        ):
-            return False
-        decoded = decode_packed(request, payload, collection)
-        checked = self._checker.check_items(collection, name, request, decoded)
-        if not checked.rows:
-            return False
+    async def accept(self, one: Submission) -> Receipt:
+        receipt: Receipt = await promise(partial(self.submit, one))
+        return receipt
 
-        def done(outcome: Receipt | QueueError) -> None:
-            self._open_sessions.discard(session)
-            limiter.release(grant, parts.now())
-            if isinstance(outcome, QueueFull):
-                self.refused(outcome, request.collection)
-            acknowledge(outcome)
+    def _enqueue(self, one: Submission) -> None:
+        if not self._arrived:
+            self._loop.call_soon(self._take_group)
+        self._arrived.append(one)
 
-        self._record(checked, request, done)
-        grant = limiter.ask(len(payload), 0.0)
-        self._open_sessions.add(session)
-        return True
+    def _take_group(self) -> None:
+        group, self._arrived = self._arrived, []
+        self._capacity.measure()
+        alike: defaultdict[object, list[Submission]] = defaultdict(list)
+        for one in group:
+            try:
+                if self._admit(one):
+                    self._decode(one)
+                    small = one.size < _SMALL_BYTES and not one.attendant
+                    together = small and self._checker.can_check_together(one.collection, one.write)
+                    alike[(one.collection, one.write.destination) if together else one].append(one)
+            except Exception as error:
+                self._failed(one, error)
+        for some in alike.values():
+            self._check_and_record(some)
 
-    async def accept_packed(self, request: Request, payload: bytes, held: str = "") -> Receipt:
-        """A write from the socket. `held` is a lane whose gate this caller holds."""
-        session, parts = request.session, self._parts
-        decode = partial(decode_packed, request, payload)
-        if not session:
-            return await self.accept(request, len(payload), decode, held)
-        # A resend is answered before anything can refuse it: a refusal says "not recorded".
-        while session in self._open_sessions:
-            await parts.changed.wait(0.01)
-        self._open_sessions.add(session)
-        try:
-            if parts.committer.unsure:
-                await parts.committer.settle()
-            return self._resent(request) or await self.accept(request, len(payload), decode, held)
-        finally:
-            self._open_sessions.discard(session)
+    def _admit(self, one: Submission) -> bool:
+        """Returns whether the write may go on now."""
+        request = one.request
+        # A resend is answered before anything can refuse it, since a refusal says "not recorded".
+        if session := request.session:
+            if self._committer.unsure:
+                return self._step_aside(one, self._committer.settle)
+            latest = self._ledger.state.sessions.get(session)
+            if latest and latest[0] == request.call:
+                self._finish(one, self._receipt(*latest[1:]))
+                return False
+        one.name = name = one.name or ops.lane_of(request.database, request.collection)
+        if not (one.looked_up or one.attendant) and self._checker.should_look_up(name):
+            return self._look_up(one)
+        if gated := self._owners.closed_to(name, one.gate_holder):
+            return self._step_aside(one, partial(_wait_at_gate, gated))
+        if one.grant is None:
+            one.grant = self._admission.ask(one.size, self._loop.time())
+            if not one.grant.active:
+                one.grant.on_active = partial(self._enqueue, one)
+        return one.grant.active
 
-    def _resent(self, request: Request) -> Receipt | None:
-        latest = self._parts.state.sessions.get(request.session or b"")
-        return self._receipt(*latest[1:]) if latest and latest[0] == request.call else None
+    def _decode(self, one: Submission) -> None:
+        if not one.attendant:
+            self._checker.require_token()  # before `decode`, whose complaints would hide the cause
+        one.collection = collection = self._catalog.known(one.name)
+        op, items, one.packed = one.decode(collection)
+        one.write = write_of(collection, one.request, op, items)
 
-    async def accept(self, request: Request, size: int, decode: Decode, held: str = "") -> Receipt:
-        parts = self._parts
-        try:
-            name = ops.lane_of(request.database, request.collection)
-            while True:
-                async with parts.writes.admit(size):
-                    checked = await self._checker.check(name, request, decode)
-                    if not checked.rows:
-                        return self._receipt(0, checked.lane, 0)
-                    if not self._shut(name, held):
-                        receipt: Receipt = await promise(partial(self._record, checked, request))
-                        return receipt
-                del checked
-                await self._wait_at_gate(name, size)
-        except (Repack, OutcomeUnknown):
-            raise
-        except QueueError as error:
-            self.refused(error, request.collection)
-            raise
+    def _check_and_record(self, alike: list[Submission]) -> None:
+        sound = False
+        if len(alike) > 1:
+            sound = self._checker.all_sound(alike[0].collection, [one.write for one in alike])
+        for one in alike:
+            try:
+                if one.attendant:
+                    one.write = one.write._replace(fingerprint=0)
+                elif not sound and (
+                    self._checker.check(one.collection, one.write) or len(alike) > 1
+                ):
+                    one.packed = None
+                if one.write.op == Op.FILTER_DELETE and not (one.filter_checked or one.attendant):
+                    one.filter_checked = True
+                    trial = partial(self._checker.check_filter, one.collection, one.write)
+                    self._step_aside(one, trial)
+                else:
+                    self._record(one)
+            except Exception as error:
+                self._failed(one, error)
 
-    def refused(self, error: QueueError, collection: str = "") -> None:
-        kind = type(error).__name__
-        self.refusals[kind] += 1
-        self.untallied += 1
-        if logs.is_due(total := self.refusals[kind]):
-            details = {"collection": collection[:255], "reason": str(error)[:300]}
-            log.warning("write refused", error=kind, total=total, **details)
-
-    async def tally(self) -> None:
-        """Record the count of refusals, so that it outlives this process."""
-        committer = self._parts.committer
-        async with self._tallying:  # two at once would count them twice
-            if calls := self.untallied:
-
-                def counted(_: object) -> None:
-                    self.untallied -= calls  # as the state gains them, so the total never dips
-
-                committer.add([(records.rejected(calls), b"")], counted)
-                await committer.settle()
-
-    def _shut(self, name: str, held: str = "") -> bool:
-        shut = self._parts.gates.users
-        if not shut:
-            return False
-        real = self._parts.catalog.real(name)
-        return real != held and (name in shut or real in shut)
-
-    async def _wait_at_gate(self, name: str, size: int) -> None:
-        # It waits as a read does, so that one held collection cannot use up the grants of the rest.
-        async with self._parts.reads.admit(size):
-            if not await self._parts.changed.until(lambda: not self._shut(name), GATE_WAIT_S):
-                raise Overloaded(
-                    f"{name} takes no writes while it is being refilled, dropped or altered; "
-                    "try again shortly"
-                )
-
-    def _record(self, checked: Checked, request: Request, acknowledge: Acknowledge) -> None:
-        lane, op, rows, body = checked
+    def _record(self, one: Submission) -> None:
+        write, request = one.write, one.request
+        lane, rows = one.collection.lane if one.collection else one.name, len(write.items)
+        if one.attendant:
+            head, queued = records.attend(lane, write.op, rows), 0
+        elif rows:
+            head, queued = records.write(lane, write.op, rows, request.session, request.call), rows
+        else:
+            self._finish(one, self._receipt(0, lane, 0))
+            return
+        body = body_of(write, one.packed)
         size = len(body)
-        self._require_room(rows, size)
-        self._uncommitted_rows += rows
-        self._uncommitted_bytes += size
+        self._capacity.take(queued, size)
+        del one.write  # the decoded rows take far more memory than the body
 
         def committed(seq: int | QueueError) -> None:
-            self._uncommitted_rows -= rows
-            self._uncommitted_bytes -= size
-            acknowledge(self._receipt(seq, lane, rows) if isinstance(seq, int) else seq)
+            self._capacity.give_back(queued, size)
+            if one.attendant and isinstance(seq, int):
+                self._owners.of(lane).attend(seq, one.attendant)
+            self._finish(one, self._receipt(seq, lane, rows) if isinstance(seq, int) else seq)
 
-        head = records.write(lane, op, rows, request.session, request.call)
-        self._parts.committer.add([(head, body)], committed)
+        self._committer.add([(head, body)], committed)
 
-    def _require_room(self, rows: int, size: int) -> None:
-        state, most = self._parts.state, self._parts.live.now.queue.max_pending
-        ops.check_row_count(rows)
-        if state.pending + state.dead + self._uncommitted_rows + rows > most:
-            cause = (
-                f"the queue is full: {state.pending} rows are pending and {state.dead} dead, and "
-                f"{rows} more would pass max_pending ({most})."
-            )
-            tips = [
-                *self._advice.tips(),
-                "See `milvus-queue status`, or raise [queue] max_pending.",
-            ]
-        elif shortage := self._advice.shortage(size + self._uncommitted_bytes):
-            cause, tips = shortage.what, [shortage.next_step]
+    def _look_up(self, one: Submission) -> bool:
+        one.looked_up, one.filter_checked = True, False
+        return self._step_aside(one, partial(self._checker.look_up, one.name))
+
+    def _step_aside(self, one: Submission, wait: Callable[[], Awaitable[None]]) -> bool:
+        async def wait_and_return() -> None:
+            try:
+                with self._room.place(one.name or "the journal", one.size):
+                    await wait()
+            except Exception as error:
+                self._failed(one, error)
+            else:
+                self._enqueue(one)
+
+        self._release(one)
+        task = self._loop.create_task(wait_and_return())
+        self._aside.add(task)
+        task.add_done_callback(self._aside.discard)
+        return False
+
+    def _failed(self, one: Submission, error: Exception) -> None:
+        """A write is refused only against Milvus's present schema, if that can be had."""
+        doubtful = isinstance(error, InvalidWrite | Unsupported) and one.name and not one.attendant
+        if doubtful and not (one.looked_up or self._link.away):
+            self._look_up(one)
         else:
-            return
-        raise QueueFull(" ".join([cause, *tips]), depth=state.pending, tips=tips)
+            self._finish(one, error)
+
+    def _finish(self, one: Submission, outcome: Receipt | Exception) -> None:
+        self._release(one)
+        counted = one.counts_refusal and not isinstance(outcome, Repack | OutcomeUnknown)
+        if counted and isinstance(outcome, QueueError):
+            self.refusals.note(outcome, one.request.collection)
+        if (session := one.request.session) and (resends := self._sessions.pop(session)[1:]):
+            self._sessions[session] = resends
+            self._enqueue(resends[0])
+        one.done(outcome)
+
+    def _release(self, one: Submission) -> None:
+        if one.grant:
+            self._admission.limiter.release(one.grant, self._loop.time())
+            one.grant = None
 
     def _receipt(self, seq: int, lane: str, rows: int) -> Receipt:
-        parts = self._parts
-        tips = self._advice.tips() if parts.link.away else ()
-        return Receipt(seq, rows, parts.state.pending, parts.ledger.journal.durable, lane, tips)
+        ledger, tips = self._ledger, self._advice.tips() if self._link.away else ()
+        return Receipt(seq, rows, ledger.state.pending, ledger.journal.durable, lane, tips)
+
+
+async def _wait_at_gate(owner: Owner) -> None:
+    if not await owner.changed.until(lambda: not owner.closed, GATE_WAIT_S):
+        raise Overloaded(
+            f"{owner.lane} takes no writes while it is being refilled, dropped or altered; "
+            "try again shortly"
+        )

@@ -1,15 +1,18 @@
-"""Keeps the catalog fresh and on disk, and loads again what was loaded before an outage."""
+"""Keeps the catalog fresh and on disk, and has a forgetful server load its collections again."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from math import inf
 
 import structlog
 
-from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault, Outcome
+from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.proto import common
-from milvus_queue.queue.parts import Parts
+from milvus_queue.queue.owners import Owners
+from milvus_queue.signals import now
 
 log = structlog.get_logger()
 
@@ -17,34 +20,58 @@ LOOKUP_TIMEOUT_S = 2.0
 LOAD_TIMEOUT_S = 120.0
 SWEEP_S = 30.0
 SWEEP_S_PER_COLLECTION = 0.5  # so that a large Milvus is asked no more often than a small one
+# Saving writes the whole catalog. A small one is saved at every change, and a large one at most
+# once in a time that grows with its size, so that learning n collections does not cost n squared.
+_SMALL, _SAVE_S_PER_COLLECTION = 200, 0.002
 
 
 class Keeper:
-    def __init__(self, parts: Parts, store: Callable[[bytes], Awaitable[None]]) -> None:
-        self._parts, self._store = parts, store
+    def __init__(
+        self,
+        link: Link,
+        catalog: Catalog,
+        owners: Owners,
+        target: str,
+        store: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        """`target` names the Milvus that the catalog is of."""
+        self._link, self._catalog, self._owners = link, catalog, owners
+        self._target, self._store = target, store
         self._saving = asyncio.Lock()
-        self._saved = b""
+        self._saved, self._saved_at, self._unsaved = b"", -inf, False
         self._sweep_wanted = False
 
     async def look_up(self, lane: str) -> Collection:
         """Ask Milvus about one collection now, and keep the answer. Raises `Fault`."""
-        catalog, link = self._parts.catalog, self._parts.link
-        if not await link.worth_calling():
-            raise Fault(Outcome.UNREACHABLE, link.reason)
-        before = catalog.summary(lane)
+        if not await self._link.worth_calling():
+            raise Fault(Outcome.UNREACHABLE, self._link.reason)
+        before = self._catalog.summary(lane)
         try:
-            return await catalog.refresh(lane, LOOKUP_TIMEOUT_S)
+            return await self._catalog.refresh(lane, LOOKUP_TIMEOUT_S)
         finally:
-            if catalog.summary(lane) != before:
+            if self._catalog.summary(lane) != before:
                 await self.save()
+
+    async def changed_in_milvus(self, lanes: list[str]) -> None:
+        """A call through the port has changed these collections, or may have."""
+        self._catalog.outdate()
+        for lane in lanes:
+            with suppress(Fault):
+                if not self._link.away:
+                    await self._catalog.refresh(lane, LOOKUP_TIMEOUT_S)
+        await self.save()
 
     def sweep_soon(self) -> None:
         self._sweep_wanted = True
-        self._parts.changed.fire()
+        self._link.changed.fire()
 
-    async def save(self) -> None:
+    async def save(self, *, at_once: bool = False) -> None:
+        self._unsaved = True
+        if not (at_once or self._save_is_due()):
+            return
         async with self._saving:
-            dumped = self._parts.catalog.dump(self._parts.state.target)
+            self._unsaved, self._saved_at = False, now()
+            dumped = self._catalog.dump(self._target)
             if dumped != self._saved:
                 try:
                     await self._store(dumped)
@@ -52,54 +79,56 @@ class Keeper:
                 except OSError as error:
                     log.warning("the catalog could not be saved; check the disk", reason=str(error))
 
-    async def run(self) -> None:
-        parts = self._parts
-        link, catalog = parts.link, parts.catalog
-        returns = 0
+    async def finish(self) -> None:
+        if self._unsaved:
+            await self.save(at_once=True)
 
-        def wanted() -> bool:
-            return link.up and (catalog.reloading or link.returns != returns or self._sweep_wanted)
+    def _save_is_due(self) -> bool:
+        size = len(self._catalog.collections)
+        rested = now() >= self._saved_at + size * _SAVE_S_PER_COLLECTION
+        return self._unsaved and (size <= _SMALL or rested)
+
+    async def run(self) -> None:
+        link, catalog = self._link, self._catalog
+        returns, sweep_at = 0, inf
+
+        def sweep_is_due() -> bool:
+            return link.up and (link.returns != returns or self._sweep_wanted or now() >= sweep_at)
 
         while True:
-            pause_s = max(SWEEP_S, SWEEP_S_PER_COLLECTION * len(catalog.collections))
-            await parts.changed.until(wanted, pause_s)
-            if not link.up:
-                continue
-            returns, self._sweep_wanted = link.returns, False
-            try:
-                if catalog.reloading:
-                    await self._reload()
-                    catalog.reloading = not link.up or link.returns != returns
-                    parts.changed.fire()
-                await catalog.sweep(parts.timeout_s)
-            except Fault:
-                self._sweep_wanted = True
-                await asyncio.sleep(1)
+            await link.changed.until(lambda: sweep_is_due() or self._save_is_due())
+            if sweep_is_due():
+                returns, self._sweep_wanted = link.returns, False
+                try:
+                    for lane in sorted(catalog.to_reload):
+                        await self.reload(lane)
+                    await catalog.sweep(link.timeout_s)
+                except Fault:
+                    self._sweep_wanted = True
+                    await asyncio.sleep(1)
+                sweep_at = now() + max(SWEEP_S, SWEEP_S_PER_COLLECTION * len(catalog.collections))
             await self.save()
 
-    async def _reload(self) -> None:
-        """Lite comes back with every collection released, and most clients never load again."""
-        parts = self._parts
-        for collection in [c for c in parts.catalog.collections.values() if c.loaded]:
+    async def reload(self, lane: str) -> None:
+        """Load a collection that the server has released by restarting. Most clients never do.
+
+        Raises `Fault` if Milvus gives no answer.
+        """
+        link, catalog, owner = self._link, self._catalog, self._owners.named(lane)
+        async with owner.turn():
+            if lane not in catalog.to_reload:
+                return
+            collection = catalog.collections[lane]
             try:
                 request = collection.request("GetLoadState")
-                found = await parts.link.call("GetLoadState", request, parts.timeout_s)
+                found = await link.call("GetLoadState", request, link.timeout_s)
                 if found.state == common.LoadStateNotLoad and collection.loaded:
-                    async with parts.sending.take(collection.lane):
-                        request = collection.request("LoadCollection")
-                        await parts.link.call("LoadCollection", request, LOAD_TIMEOUT_S)
-                    log.info("collection loaded again", collection=collection.lane)
+                    request = collection.request("LoadCollection")
+                    await link.call("LoadCollection", request, LOAD_TIMEOUT_S)
+                    log.info("collection loaded again", collection=lane)
             except Fault as fault:
                 if fault.transport:
                     raise
-                log.warning("cannot load again", collection=collection.lane, reason=fault.reason)
-
-    async def changed_in_milvus(self, lanes: list[str]) -> None:
-        """A call through the port has changed these collections, or may have."""
-        catalog = self._parts.catalog
-        catalog.outdate()
-        for lane in lanes:
-            with suppress(Fault):
-                if not self._parts.link.away:
-                    await catalog.refresh(lane, LOOKUP_TIMEOUT_S)
-        await self.save()
+                log.warning("cannot load again", collection=lane, reason=fault.reason)
+            catalog.to_reload.discard(lane)
+        owner.retry_now()

@@ -1,25 +1,43 @@
-"""The whole queue, with no listeners: what the socket, the port and the simulation drive."""
+"""The whole queue, with no listeners: what the socket, the port and the simulation drive.
+
+This is the one place that knows every part. Each part is handed only those that it uses.
+"""
 
 import asyncio
-from bisect import bisect_right
+import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-import structlog
-
-from milvus_queue.core import records
-from milvus_queue.core.answers import WriteState
 from milvus_queue.core.errors import QueueError
+from milvus_queue.core.heartbeat import Heartbeat
+from milvus_queue.core.settings import Live
+from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.channel import Transport
+from milvus_queue.milvus.link import Link
+from milvus_queue.queue.admission import Admission, WaitingRoom
 from milvus_queue.queue.advice import Advice
+from milvus_queue.queue.calls.attending import Attending
+from milvus_queue.queue.calls.changes import Changes
+from milvus_queue.queue.calls.forward import Forwarding
+from milvus_queue.queue.calls.holding import Holding
+from milvus_queue.queue.calls.relay import Relay
+from milvus_queue.queue.calls.router import Calls
+from milvus_queue.queue.calls.writes import Writes
+from milvus_queue.queue.capacity import Capacity
 from milvus_queue.queue.checking import Checker
+from milvus_queue.queue.control import Control
 from milvus_queue.queue.dead import DeadLetters
-from milvus_queue.queue.drain.scheduler import Drain
+from milvus_queue.queue.drain.flight import Flights
+from milvus_queue.queue.drain.passes import Passes
+from milvus_queue.queue.drain.scheduler import Scheduler
 from milvus_queue.queue.intake import Intake
 from milvus_queue.queue.keeper import Keeper
-from milvus_queue.queue.parts import Parts
-from milvus_queue.queue.reads.waiting import Reads
-
-log = structlog.get_logger()
+from milvus_queue.queue.owners import Owners
+from milvus_queue.queue.reads.client import ClientReads
+from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.store.committer import Committer
+from milvus_queue.store.housekeeping import Housekeeping
+from milvus_queue.store.ledger import Ledger
 
 FINISH_S = 3.0
 
@@ -27,78 +45,75 @@ FINISH_S = 3.0
 class Queue:
     def __init__(
         self,
-        parts: Parts,
+        ledger: Ledger,
+        transport: Transport,
+        live: Live,
         store_catalog: Callable[[bytes], Awaitable[None]],
         *,
         has_token: bool = False,
+        chance: Callable[[], float] = random.random,
+        threads: bool = True,
     ) -> None:
-        self.parts = parts
-        self.keeper = Keeper(parts, store_catalog)
-        self.drain = Drain(parts)
-        self.advice = Advice(parts, self.drain)
-        self.intake = Intake(parts, Checker(parts, self.keeper, has_token=has_token), self.advice)
-        self.reads = Reads(parts, self.drain, self.keeper, self.advice)
-        self.dead = DeadLetters(parts, self.keeper)
+        self.ledger, self.live = ledger, live
+        self.heartbeat = heartbeat = Heartbeat(asyncio.get_running_loop().time)
+        self.committer = committer = Committer(ledger, heartbeat, threads=threads)
+        self.housekeeping = Housekeeping(ledger, committer)
+        self.link = link = Link(transport, live, chance)
+        self.catalog = catalog = Catalog(link)
+        self.owners = owners = Owners(ledger, catalog, link)
+        self.keeper = keeper = Keeper(link, catalog, owners, ledger.state.target, store_catalog)
+        self.advice = advice = Advice(ledger, link, owners, live)
+        self.writes, self.reads = Admission("writes", live.now), Admission("reads", live.now)
+        self.room = room = WaitingRoom()
+
+        checker = Checker(link, catalog, keeper, has_token=has_token)
+        capacity = Capacity(ledger, advice, live)
+        self.intake = intake = Intake(
+            ledger, committer, link, catalog, owners, checker, capacity, self.writes, room, advice
+        )
+
+        flights = Flights(ledger, committer, link)
+        passes = Passes(ledger, committer, link, catalog, owners, flights, heartbeat)
+        self.scheduler = Scheduler(owners, passes, live, heartbeat)
+        self.control = Control(ledger, committer, link, catalog, owners)
+        self.dead = DeadLetters(ledger, committer, link, catalog, owners, keeper)
+
+        waiting = Waiting(link, catalog, owners, keeper, room, advice)
+        self.client_reads = ClientReads(ledger, link, catalog, keeper, waiting, self.reads, advice)
+
+        relay = Relay(link, self.reads, advice)
+        attending = Attending(link, catalog, owners, intake, flights, relay, room)
+        self.holding = Holding(link, owners, room, live)
+        self.calls = Calls(
+            ledger,
+            Writes(link, catalog, owners, intake, attending, relay, waiting, advice, live),
+            Changes(committer, link, catalog, owners, keeper, waiting, attending, relay, advice),
+            Forwarding(link, catalog, owners, keeper, waiting, relay),
+            self.holding,
+            waiting,
+            intake.refusals,
+        )
 
     async def run(self, milvus_started: Callable[[], Awaitable[None]] | None = None) -> None:
         """Runs until cancelled. If any of its parts fails, so does it."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.parts.committer.run())
-            tasks.create_task(self.drain.run())
+            tasks.create_task(self.committer.run())
+            tasks.create_task(self.scheduler.run())
             tasks.create_task(self.keeper.run())
             if milvus_started:
                 await milvus_started()
-            tasks.create_task(self.parts.link.watch())
+            tasks.create_task(self.link.watch())
+
+    def reconfigure(self) -> None:
+        """The live settings have changed."""
+        self.reads.configure(self.live.now)
+        self.writes.configure(self.live.now)
+        self.scheduler.look_again()
 
     async def finish(self) -> None:
         """Let passes end, briefly: one that is cut off makes the next start wait for its call."""
-        self.drain.stopping = True
-        await self.parts.changed.until(lambda: not self.drain.active, FINISH_S)
+        await self.scheduler.stop(FINISH_S)
+        await self.keeper.finish()
         with suppress(QueueError):
-            await self.intake.tally()
-            await self.parts.committer.settle()
-
-    async def wait(self, lane: str, seq: int, timeout_s: float) -> tuple[WriteState, str | None]:
-        state = self.parts.state
-        if state.fate(lane, seq)[0] == "pending":
-            self.drain.hurry([lane])
-            await self.parts.changed.until(lambda: state.fate(lane, seq)[0] != "pending", timeout_s)
-        return state.fate(lane, seq)
-
-    async def flush(self, timeout_s: float) -> list[str]:
-        """Wait for every write acknowledged so far. Returns the lanes that are still behind."""
-        lanes, seq = list(self.parts.state.lanes), self.parts.ledger.last
-        self.drain.hurry(lanes)
-        await self.parts.changed.until(lambda: not self.drain.behind(lanes, seq), timeout_s)
-        return self.drain.behind(lanes, seq)
-
-    async def pause(self, lane: str | None, paused: bool) -> None:
-        """After a pause has returned, nothing of it is in flight."""
-        parts = self.parts
-        real = lane and parts.catalog.real(lane)
-        # An alias may have been paused under its own name, before it was known to be one.
-        aliases = parts.state.pause_exceptions.intersection(parts.names_of(lane) if lane else ())
-        await parts.committer.submit(
-            [(records.pause(name, paused), b"") for name in (real, *sorted(aliases - {real}))]
-        )
-        log.info("delivery paused" if paused else "delivery resumed", collection=real or "all")
-        self.drain.retry_now()
-        for name in [real] if real else list(parts.sending.users):
-            if paused:
-                async with parts.sending.take(name):
-                    pass
-
-    async def clear(self, lane: str | None) -> dict[str, int]:
-        """Give up what is pending now. Returns the rows cleared in each lane."""
-        parts, last = self.parts, self.parts.ledger.last
-        cleared = {}
-        for name in parts.lanes_of(lane) if lane else list(parts.state.lanes):
-            async with parts.turn(name):
-                if self.drain.behind([name], last):
-                    pending = parts.state.lanes[name]
-                    count = bisect_right(pending.seqs, last)
-                    seqs, cleared[name] = pending.seqs[:count], sum(pending.sizes[:count])
-                    await parts.committer.record(records.clear(name, last))
-                    parts.ledger.release(seqs)
-                    log.warning("pending writes cleared", collection=name, rows=cleared[name])
-        return cleared
+            await self.intake.refusals.tally()
+            await self.committer.settle()

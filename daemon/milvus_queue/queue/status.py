@@ -7,26 +7,24 @@ from typing import Any
 from milvus_queue.core.admission import Limiter
 from milvus_queue.queue.advice import Problem
 from milvus_queue.queue.queue import Queue
-from milvus_queue.store.housekeeping import Housekeeping
 from roll_journal import Damaged
 
 
-def status_of(queue: Queue, housekeeping: Housekeeping) -> dict[str, Any]:
-    parts = queue.parts
-    state, ledger, link = parts.state, parts.ledger, parts.link
+def status_of(queue: Queue) -> dict[str, Any]:
+    state, ledger, link = queue.ledger.state, queue.ledger, queue.link
     names = sorted({*state.lanes, *state.dead_by_lane, *state.pause_exceptions})
     collections = {name: _lane(queue, name) for name in names}
-    problems = [problem._asdict() for problem in _problems(queue, housekeeping) if problem]
+    problems = [problem._asdict() for problem in _problems(queue) if problem]
     counters = asdict(state.counters)
-    counters["rejected"] += queue.intake.untallied
+    counters["rejected"] += queue.intake.refusals.untallied
     return {
         "healthy": not problems,
         "problems": problems,
         "pending": state.pending,
-        "max_pending": parts.live.now.queue.max_pending,
+        "max_pending": queue.live.now.queue.max_pending,
         "dead": state.dead,
         "circuit": link.circuit.state,
-        "draining": bool(queue.drain.active),
+        "draining": queue.scheduler.draining,
         "paused": state.all_paused,
         "oldest_pending_s": max((c["oldest_pending_s"] for c in collections.values()), default=0),
         "collections": collections,
@@ -35,46 +33,52 @@ def status_of(queue: Queue, housekeeping: Housekeeping) -> dict[str, Any]:
             "durable": ledger.journal.durable,
             "seq": ledger.last,
             "free_bytes": ledger.journal.free_bytes(),
-            "accepting": not (parts.committer.error or queue.advice.shortage()),
+            "accepting": not (
+                queue.committer.error or queue.advice.shortage(ledger.journal.free_bytes())
+            ),
         },
         "replay": {"records": ledger.replay_records, "seconds": round(ledger.replay_s, 4)},
         "counters": counters,
-        "admission": {a.limiter.name: _limiter(a.limiter) for a in (parts.writes, parts.reads)},
+        "calls": {
+            "held": queue.room.calls,
+            "held_total": queue.room.total,
+            "failed_for_outage": queue.holding.failed_for_outage,
+        },
+        "admission": {a.limiter.name: _limiter(a.limiter) for a in (queue.writes, queue.reads)},
     }
 
 
 def _lane(queue: Queue, name: str) -> dict[str, Any]:
-    state, lane = queue.parts.state, queue.parts.state.lanes.get(name)
+    state, lane = queue.ledger.state, queue.ledger.state.lanes.get(name)
     hold = queue.advice.hold(name)
     return {
         "pending": lane.pending if lane else 0,
         "dead": state.dead_by_lane[name],
         "oldest_pending_s": _age_s(queue, state.first_pending(name)),
-        "paused": queue.parts.is_paused(name),
+        "paused": queue.owners.of(name).paused,
         "held_by": hold and hold.what,
     }
 
 
 def _age_s(queue: Queue, seq: int | None) -> float:
-    journal = queue.parts.ledger.journal
+    journal = queue.ledger.journal
     try:
         return round(max(journal.clock() - journal.read(seq, body=False).time, 0), 3) if seq else 0
     except Damaged:
         return 0  # reported among the problems
 
 
-def _problems(queue: Queue, housekeeping: Housekeeping) -> Iterator[Problem | None]:
-    parts, advice = queue.parts, queue.advice
-    state = parts.state
-    if parts.committer.error:
-        yield Problem(f"Writes are failing: {parts.committer.error}.", "Check the disk.")
-    yield advice.shortage()
-    for name, (first, end) in housekeeping.missing().items():
+def _problems(queue: Queue) -> Iterator[Problem | None]:
+    advice, state = queue.advice, queue.ledger.state
+    if queue.committer.error:
+        yield Problem(f"Writes are failing: {queue.committer.error}.", "Check the disk.")
+    yield advice.shortage(queue.ledger.journal.free_bytes())
+    for name, (first, end) in queue.housekeeping.missing().items():
         yield Problem(
             f"Segment {name} was removed, and records {first}-{end - 1} are still needed.",
             "Put it back, or stop the daemon and run `milvus-queue repair`.",
         )
-    if state.pending + state.dead >= parts.live.now.queue.max_pending:
+    if state.pending + state.dead >= queue.live.now.queue.max_pending:
         yield Problem(
             "The queue is full and refuses writes.", "Raise [queue] max_pending, or wait."
         )
@@ -82,16 +86,16 @@ def _problems(queue: Queue, housekeeping: Housekeeping) -> Iterator[Problem | No
     if state.all_paused:
         yield Problem("Delivery is paused.", "Run `milvus-queue resume`.")
     for name in sorted({*state.lanes, *state.pause_exceptions}):
-        if not (state.all_paused and queue.parts.is_paused(name)):
+        if not (state.all_paused and queue.owners.of(name).paused):
             yield advice.hold(name)
     if state.dead:
         yield Problem(
             f"{state.dead} row{' is' if state.dead == 1 else 's are'} dead: kept, not delivered.",
             "Run `milvus-queue dead list`, then `dead retry` or `dead drop`.",
         )
-    if parts.live.error:
-        yield Problem(f"The last edit was not applied: {parts.live.error}.", "Correct the file.")
-    for part in parts.heartbeat.overdue():
+    if queue.live.error:
+        yield Problem(f"The last edit was not applied: {queue.live.error}.", "Correct the file.")
+    for part in queue.heartbeat.overdue():
         yield Problem(f"The {part} has stopped.", "Restart the daemon.")
 
 

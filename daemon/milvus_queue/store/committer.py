@@ -11,8 +11,8 @@ from typing import Any
 import structlog
 
 from milvus_queue.core.errors import OutcomeUnknown, QueueError, QueueFull
+from milvus_queue.core.heartbeat import Heartbeat
 from milvus_queue.core.records import Head
-from milvus_queue.signals import Heartbeat
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Commit, Entry, JournalError, NoSpace
 
@@ -36,7 +36,7 @@ def promise(start: Callable[[Callable[[Any], None]], None]) -> "asyncio.Future[A
 
     def done(outcome: object) -> None:
         if not future.done():
-            if isinstance(outcome, QueueError):
+            if isinstance(outcome, Exception):
                 future.set_exception(outcome)
             else:
                 future.set_result(outcome)
@@ -56,6 +56,11 @@ class Committer:
         self.idle = asyncio.Lock()  # held during a commit; hold it to roll or rescan the journal
         self.unsure = False  # a failed commit may be on disk, and the state may lack it
         self.error: str | None = None  # why the latest commit failed
+
+    @property
+    def last(self) -> int:
+        """The latest record that the state includes."""
+        return self._ledger.last
 
     def add(self, entries: Sequence[Entry], done: Done) -> None:
         """Commit `entries` together, in the order of arrival, even if the caller goes away.

@@ -1,24 +1,14 @@
-"""A write's record, decoded; and as lines of JSON, one for each row."""
+"""A write as lines of JSON, one for each row."""
 
 from base64 import b64decode
 from datetime import UTC, datetime
 from typing import Any
 
-from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Op, Row, Write
 from milvus_queue.milvus.raw_vectors import to_numbers
-from roll_journal import Gap, Record
+from roll_journal import Record
 
 ITEM_NAMES = {Op.DELETE: "id", Op.FILTER_DELETE: "filter"}  # for any other op, "row"
-
-
-def decode(record: Record) -> Write:
-    if record.body is None:
-        raise InvalidWrite.at("its payload is damaged on disk: it fails its checksum")
-    try:
-        return Write.unpack(record.body)
-    except (ValueError, TypeError) as error:
-        raise InvalidWrite.at(f"its payload cannot be decoded: {error}") from None
 
 
 def with_numbers(write: Write) -> list[Any]:
@@ -29,11 +19,6 @@ def with_numbers(write: Write) -> list[Any]:
         return row | {name: to_numbers(write.vectors[name], row[name]) for name in raw}
 
     return write.items if write.op in ITEM_NAMES else [*map(plain, write.items)]
-
-
-def weight(record: Record | Gap) -> int:
-    """About how many bytes it takes in memory."""
-    return 500 + (len(record.body or b"") if isinstance(record, Record) else 0)
 
 
 def time_text(seconds: float) -> str:

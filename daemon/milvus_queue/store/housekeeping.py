@@ -4,21 +4,23 @@ from typing import Any
 
 import structlog
 
+from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidRequest
-from milvus_queue.queue.parts import Parts
-from milvus_queue.store.segments import Needs, survey
+from milvus_queue.store.committer import Committer
+from milvus_queue.store.ledger import Ledger
+from milvus_queue.store.segments import Needs, pruned_spans, survey
 from roll_journal import Journal
 
 log = structlog.get_logger()
 
 
 class Housekeeping:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, ledger: Ledger, committer: Committer) -> None:
+        self._ledger, self._committer = ledger, committer
         self._removed: dict[str, tuple[int, int]] = {}  # needed segments, and their ranges
 
     def journal(self) -> Journal:
-        journal = self._parts.ledger.journal
+        journal = self._ledger.journal
         if not isinstance(journal, Journal):
             raise InvalidRequest(
                 "the daemon runs with --in-memory, so it has no segments or history"
@@ -27,21 +29,21 @@ class Housekeeping:
 
     async def segments(self) -> list[dict[str, Any]]:
         await self.rescan()
-        async with self._parts.committer.idle:
-            return survey(self.journal(), self._parts.state)
+        async with self._committer.idle:
+            return survey(self.journal(), self._ledger.state)
 
     async def roll(self) -> None:
         """Seal what has been written, so that another process can read it or remove it."""
-        journal, committer = self.journal(), self._parts.committer
+        journal, committer = self.journal(), self._committer
         await committer.settle()
         async with committer.idle:
             newest = journal.shelf.segments[-1].first if journal.shelf.segments else -1
             if not committer.unsure and journal.end > newest + 1:
-                self._parts.ledger.roll()
+                self._ledger.roll()
 
     async def rescan(self) -> None:
         journal = self.journal()
-        async with self._parts.committer.idle:
+        async with self._committer.idle:
             before = list(journal.shelf.segments)
             if journal.rescan():
                 log.warning("the live segment was removed, and has been put back")
@@ -51,7 +53,7 @@ class Housekeeping:
         gone = [
             (s, end) for s, end in zip(before, ends, strict=False) if s.path.name not in present
         ]
-        needs = Needs(self._parts.state) if gone else None
+        needs = Needs(self._ledger.state) if gone else None
         for segment, end in gone:
             name = segment.path.name
             if needs and (needed_by := needs.between(segment.first, end)):
@@ -59,10 +61,21 @@ class Housekeeping:
                 log.error("a needed segment was removed", segment=name, needed_by=needed_by)
             else:
                 log.info("segment removed", segment=name)
+        if gone:
+            await self.trim()
+
+    async def trim(self) -> None:
+        """Forget what became of pruned writes, so that checkpoints shrink with the history."""
+        past = self._ledger.state.past
+        if past.cleared or past.successors or past.moves:
+            async with self._committer.idle:
+                pruned = pruned_spans(self.journal())
+            if past.without(pruned) != past:
+                await self._committer.record(records.trim(pruned))
 
     def missing(self) -> dict[str, tuple[int, int]]:
         """Segments that were removed while needed, and still are."""
-        needs = Needs(self._parts.state) if self._removed else None
+        needs = Needs(self._ledger.state) if self._removed else None
         return {
             name: span for name, span in self._removed.items() if needs and needs.between(*span)
         }

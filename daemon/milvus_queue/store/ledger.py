@@ -15,7 +15,7 @@ class Ledger:
         self.journal = journal
         self.state = State()
         self.last = 0  # the latest record that the state includes
-        self.effects: list[Callable[[], None]] = []  # run after each commit that is not a replay
+        self.effects: list[Callable[[Commit], None]] = []  # for each commit that is not a replay
         self.replay_records, self.replay_s = 0, 0.0
 
     def replay(
@@ -62,7 +62,7 @@ class Ledger:
     def _adopt_repair(self, seq: int) -> bool:
         """What a repair gave up is in no record, only in the checkpoint that it ends with."""
         checkpoint = self.journal.read(seq).body
-        if checkpoint is None or (saved := _restore(checkpoint)).lost == self.state.lost:
+        if checkpoint is None or (saved := _restore(checkpoint)).past.lost == self.state.past.lost:
             return False
         self.state = saved
         return True
@@ -81,7 +81,7 @@ class Ledger:
         self.last = commit.end - 1
         if tag != DISCARD:
             for effect in self.effects:
-                effect()
+                effect(commit)
 
     def roll(self) -> None:
         self.journal.roll(self.state.checkpoint())

@@ -51,3 +51,16 @@ def survey(journal: Journal, state: State) -> list[dict[str, Any]]:
             }
         )
     return found
+
+
+def pruned_spans(journal: Journal) -> list[tuple[int, int]]:
+    """The first and last sequence number of each stretch of history that no segment holds."""
+    spans, end = [], 1
+    for segment in journal.shelf.segments:
+        if end < segment.first:
+            spans.append((end, segment.first - 1))
+        seal = segment.seal()
+        end = (
+            seal.end if seal else journal.end
+        )  # with no seal, nothing after it is known to be gone
+    return spans

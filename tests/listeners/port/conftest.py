@@ -4,13 +4,15 @@ rig       in front of a stand-in that hides writes from any read that is not owe
 lite_rig  in front of the shared Lite
 any_rig   each in turn
 rigs      makes one for this test alone: `rigs(standin, settings={...})`
+
+The shared ones hold no call, so that a test of what fails in an outage need not wait for it.
 """
 
 from contextlib import ExitStack
 
 import pytest
 
-from tests.listeners.port.rig import Rig
+from tests.listeners.port.rig import AT_ONCE, Rig
 from tests.support.daemon import Daemon
 from tests.support.model import Model
 from tests.support.standin import StandIn
@@ -18,13 +20,13 @@ from tests.support.standin import StandIn
 
 @pytest.fixture(scope="package")
 def shared_standin():
-    with StandIn(Model(stale_reads=True)) as standin, Daemon(standin, port=True) as daemon:
+    with StandIn(Model(stale_reads=True)) as standin, Daemon(standin, AT_ONCE, port=True) as daemon:
         yield standin, daemon.start()
 
 
 @pytest.fixture(scope="package")
 def shared_lite(lite):
-    with Daemon(lite, port=True) as daemon:
+    with Daemon(lite, AT_ONCE, port=True) as daemon:
         yield lite, daemon.start()
 
 

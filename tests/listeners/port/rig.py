@@ -9,6 +9,9 @@ import pytest
 from tests.support.server import Server
 from tests.support.waiting import wait_until
 
+AT_ONCE = {"port": {"wait": "0s"}}
+"""The settings of a daemon that holds no call."""
+
 
 class Rig(ExitStack):
     """`port` is a `Server`, so whatever a test does to Milvus it can do through the daemon."""
@@ -38,7 +41,7 @@ class Rig(ExitStack):
             self.wait_away()
             yield
         finally:
-            self.milvus.start(**{"release": True} if self.milvus.kind == "standin" else {})
+            self.milvus.start()
             self.wait_up()
 
     @contextmanager
@@ -52,14 +55,22 @@ class Rig(ExitStack):
     def limiter(self, kind):
         return self.daemon.status()["admission"][kind]
 
+    def held(self):
+        return self.daemon.status()["calls"]["held"]
+
     def accepted(self):
         return self.daemon.status()["counters"]["accepted"]
 
     def begin(self, call, *args, **options):
         """Start a forwarded call, and return its future once the daemon has it in hand."""
-        before = self.limiter("reads")["admitted"]
+
+        def seen():
+            status = self.daemon.status()
+            return status["admission"]["reads"]["admitted"] + status["calls"]["held_total"]
+
+        before = seen()
         future = self.threads.submit(call, *args, **options)
-        wait_until(lambda: self.limiter("reads")["admitted"] > before, what="the call to arrive")
+        wait_until(lambda: seen() > before or future.done(), what="the call to arrive")
         return future
 
 
@@ -73,7 +84,7 @@ def fails_with(code, *words):
 
 
 def degraded(*words):
-    return fails_with(grpc.StatusCode.RESOURCE_EXHAUSTED, "is degraded", *words)
+    return fails_with(grpc.StatusCode.DEADLINE_EXCEEDED, "is degraded", *words)
 
 
 def ids(rows):

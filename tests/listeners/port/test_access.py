@@ -7,7 +7,7 @@ from milvus_queue import QueueError
 from milvus_queue.core.settings import BadSetting
 from milvus_queue.process.launch import Launch
 from milvus_queue.process.settings import Sources
-from tests.listeners.port.rig import degraded, fails_with, ids
+from tests.listeners.port.rig import AT_ONCE, degraded, fails_with, ids
 from tests.support.certificate import make_certificate
 from tests.support.daemon import to_toml
 from tests.support.process import ExitedEarly
@@ -112,7 +112,7 @@ def test_tls_works_on_both_sides_and_plain_callers_get_nowhere(daemons, standins
 
 def test_a_milvus_with_an_untrusted_certificate_is_sent_nothing(daemons, standins):
     standin = standins(token=TOKEN, tls=True)
-    daemon = daemons(standin, port=True, env=WITH_TOKEN)
+    daemon = daemons(standin, AT_ONCE, port=True, env=WITH_TOKEN)
     with degraded("CERTIFICATE_VERIFY_FAILED"):
         daemon.milvus_client(token=TOKEN).list_collections()
     assert standin.calls == []

@@ -66,9 +66,9 @@ def test_a_drop_whose_caller_gave_up_waiting_is_never_sent(rig, name):
         rig.client.upsert(name, memory("a"))
         raw = rig.port.raw()
         drop = raw.stub.DropCollection.future(raw.request("DropCollection", collection_name=name))
-        wait_until(lambda: rig.limiter("reads")["active"])
+        wait_until(rig.held)
         drop.cancel()
-        wait_until(lambda: not rig.limiter("reads")["active"])
+        wait_until(lambda: not rig.held())
     assert ids(rig.port.rows(name)) == ["a"]
     assert not rig.milvus.calls_to("DropCollection")
 
@@ -81,11 +81,11 @@ def test_a_drop_is_refused_while_its_writes_cannot_be_delivered(rig, name):
     assert ids(rig.port.rows(name)) == ["a"]
 
 
-def test_a_drop_whose_reply_was_lost_says_that_it_may_have_happened(rig, name):
+def test_a_drop_whose_reply_was_lost_fails_as_it_would_directly(rig, name):
     rig.port.create(name)
     rig.milvus.faults.drop_reply(method="DropCollection")
-    with degraded("may have acted"):
-        rig.client.drop_collection(name)
+    with fails_with(grpc.StatusCode.UNAVAILABLE):
+        rig.port.raw().call("DropCollection", collection_name=name)
     with pytest.raises(MilvusException, match="not found"):
         rig.daemon.milvus_client().upsert(name, memory("a"))
 
@@ -118,7 +118,7 @@ def test_a_dropped_partition_loses_its_queued_rows_and_takes_no_more(any_rig, na
     client.upsert(name, memory("b"))
     client.release_collection(name)
     client.drop_partition(name, "side")
-    with pytest.raises(MilvusException, match="partition not found"):
+    with pytest.raises(MilvusException, match="code=200"):
         client.upsert(name, memory("c"), partition_name="side")
     client.load_collection(name)
     assert ids(any_rig.port.rows(name)) == ["b"]
@@ -197,8 +197,8 @@ def test_a_schema_changed_elsewhere_and_seen_by_a_client_holds_in_an_outage(rig,
 def test_a_name_that_only_lite_allows_harms_no_other_collection(lite_rig, name):
     odd = lite_rig.milvus.create(f"{name}.記憶")
     lite_rig.client.create_database(name)  # after which the daemon lists everything afresh
-    with pytest.raises(MilvusException, match="not a collection name"):
-        lite_rig.client.upsert(odd, memory("a"))
+    lite_rig.client.upsert(odd, memory("a"))
+    assert ids(lite_rig.port.rows(odd)) == ["a"]
     lite_rig.client.upsert(lite_rig.port.create(name), memory("a"))
     assert ids(lite_rig.port.rows(name)) == ["a"]
     lite_rig.client.drop_collection(odd)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from pymilvus import AsyncMilvusClient, Collection, MilvusClient, connections
 
-from tests.listeners.port.rig import degraded, ids
+from tests.listeners.port.rig import AT_ONCE, degraded, ids
 from tests.support.samples import memories_schema, memory, vector
 from tests.support.standin import StandIn
 
@@ -88,7 +88,7 @@ PROGRAMS = [with_milvus_client, with_async_client, with_orm, with_langchain]
 
 @pytest.mark.parametrize("server", ["standin", "own_lite"])
 def test_programs_start_and_write_while_milvus_is_dead_and_find_it_all_after(request, rigs, server):
-    rig = rigs(request.getfixturevalue(server))
+    rig = rigs(request.getfixturevalue(server), settings=AT_ONCE)
 
     def run_all(add, delete, look=False):
         uri = rig.daemon.port_uri
@@ -102,7 +102,7 @@ def test_programs_start_and_write_while_milvus_is_dead_and_find_it_all_after(req
         run_all(["f", "g"], ["d"])
         with degraded():
             rig.client.get("with_orm", "c")
-    # Milvus is back with nothing loaded, and the first two programs never load.
+    # Lite is back with nothing loaded, and the first two programs never load.
     assert run_all(["h"], ["f"], look=True) == [["c", "e", "g", "h"]] * len(PROGRAMS)
     assert ids(rig.milvus.rows("with_orm")) == ["c", "e", "g", "h"]
 
@@ -110,14 +110,14 @@ def test_programs_start_and_write_while_milvus_is_dead_and_find_it_all_after(req
 def test_a_client_starts_although_the_daemon_has_never_seen_milvus(daemons):
     with StandIn() as gone:
         pass
-    client = daemons(gone, port=True).milvus_client()
+    client = daemons(gone, AT_ONCE, port=True).milvus_client()
     with degraded("Milvus is away"):
         client.has_collection("memories")
 
 
 def test_a_client_starts_and_writes_while_milvus_is_frozen(rigs, standin):
     standin.create("memories")
-    rig = rigs(standin, settings={"circuit": {"failures": 1}})
+    rig = rigs(standin, settings=AT_ONCE | {"circuit": {"failures": 1}})
     assert rig.client.has_collection("memories")
     with standin.faults.freeze():
         client = rig.port.client()

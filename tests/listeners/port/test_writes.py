@@ -6,7 +6,7 @@ from pymilvus import DataType, FieldOp, MilvusException
 
 from milvus_queue.core import limits
 from milvus_queue.milvus.proto import SERVICE, milvus
-from tests.listeners.port.rig import degraded, fails_with, ids
+from tests.listeners.port.rig import AT_ONCE, degraded, fails_with, ids
 from tests.support.faults import WRITES
 from tests.support.model import Code
 from tests.support.raw import insert_request, upsert_request
@@ -22,6 +22,7 @@ from tests.support.samples import (
 )
 
 KEYLESS = {"vector": vector(0), "x": 1}
+ROWS = [memory("a"), memory("b")]
 
 
 def test_an_acknowledgement_has_all_that_sdks_read_and_no_invented_time(rig, name):
@@ -74,17 +75,20 @@ DAMAGE = {
 }
 
 
-def test_what_milvus_would_refuse_is_refused_at_the_door(rig, name):
+def test_a_bad_write_gets_milvus_own_refusal_or_in_an_outage_the_doors(rig, name):
     rig.port.create(name)
     port, direct, before = rig.port.raw(), rig.milvus.raw(), rig.accepted()
-    taken = []
-    for what, damage in DAMAGE.items():
-        request = upsert_request(name, memories_schema(), [memory("a"), memory("b")])
-        damage(request)
-        assert what == "deep JSON" or direct.code("Upsert", request), what
-        if not port.code("Upsert", request):
-            taken.append(what)
-    assert (taken, rig.accepted()) == ([], before)
+    requests = {what: upsert_request(name, memories_schema(), ROWS) for what in DAMAGE}
+    for what, request in requests.items():
+        DAMAGE[what](request)
+        if what != "deep JSON":  # which is beyond the stand-in too
+            status = direct.call("Upsert", request).status
+            assert status.code and port.call("Upsert", request).status == status, what
+    with rig.outage():
+        unknowable = ("unknown collection", "unknown database", "namespace")
+        for what in requests.keys() - unknowable:
+            assert port.code("Upsert", requests[what]), what
+    assert (rig.accepted(), rig.daemon.status()["pending"], rig.port.rows(name)) == (before, 0, [])
 
 
 BAD_FILTERS = [
@@ -189,8 +193,9 @@ def test_an_append_is_applied_once_after_queued_writes_and_refused_in_an_outage(
 def test_a_forwarded_write_whose_reply_is_lost_is_not_sent_again(rig, name):
     rig.port.create(name, numbered_schema(auto_id=True))
     rig.milvus.faults.drop_reply(method=WRITES, times=1)
-    with fails_with(grpc.StatusCode.DEADLINE_EXCEEDED, "may have taken"):
-        rig.client.insert(name, KEYLESS)
+    request = insert_request(name, numbered_schema(auto_id=True), [KEYLESS])
+    with fails_with(grpc.StatusCode.UNAVAILABLE):
+        rig.port.raw().call("Insert", request)
     assert len(rig.milvus.rows(name)) == 1
 
 
@@ -236,10 +241,10 @@ def test_a_malformed_message_is_refused_and_its_connection_goes_on(rig, name, me
 
 
 def test_a_full_queue_refuses_the_newest_write_and_keeps_the_rest(rigs, standin):
-    rig = rigs(standin, settings={"queue": {"max_pending": 2}})
+    rig = rigs(standin, settings=AT_ONCE | {"queue": {"max_pending": 2}})
     rig.port.create("memories")
     with rig.outage():
         rig.client.upsert("memories", [memory("a"), memory("b")])
-        with fails_with(grpc.StatusCode.RESOURCE_EXHAUSTED, "queue is full", "max_pending"):
+        with fails_with(grpc.StatusCode.DEADLINE_EXCEEDED, "queue is full", "max_pending"):
             rig.client.upsert("memories", memory("c"))
     assert ids(rig.port.rows("memories")) == ["a", "b"]

@@ -18,12 +18,12 @@ from milvus_queue.core.errors import (
     QueueError,
 )
 from milvus_queue.core.settings import BadSetting
-from milvus_queue.listeners.port import receiver, streams, writes
-from milvus_queue.listeners.port.call import PortCall
-from milvus_queue.listeners.port.forward import forward
-from milvus_queue.milvus import mutations, proto
+from milvus_queue.core.tracebacks import stripped
+from milvus_queue.listeners.port import receiver, streams
+from milvus_queue.milvus import proto
 from milvus_queue.milvus.channel import Channel, Headers, authorization
 from milvus_queue.milvus.faults import Fault
+from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.queue import Queue
 
 log = structlog.get_logger()
@@ -31,16 +31,20 @@ log = structlog.get_logger()
 _OPTIONS = (
     *receiver.OPTIONS,
     ("grpc.max_send_message_length", -1),
+    # gRPC cancels calls, with no reason given, once this many wait for the loop to accept them.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
     ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
     # SDKs ping every 10 s, idle or not, and by default a server hangs up on that.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
 )
-# Anything else is RESOURCE_EXHAUSTED: the one status that every SDK raises at once, message intact.
+# Anything else is DEADLINE_EXCEEDED. SDKs raise that at once with its message intact, and
+# frameworks take it as transient. SDKs retry UNAVAILABLE for minutes, and LightRAG takes most other
+# codes for corruption.
 _CODES: dict[type, StatusCode] = {
     InvalidRequest: StatusCode.INVALID_ARGUMENT,
     Forbidden: StatusCode.UNAUTHENTICATED,
-    OutcomeUnknown: StatusCode.DEADLINE_EXCEEDED,
 }
 _DETAILS_CHARACTERS = 800  # details travel in a header, of which clients take 8 KiB
 _UNARY = {
@@ -101,12 +105,13 @@ class Port(grpc.GenericRpcHandler):
     async def _unary(self, method: str, _: object, context: Any) -> bytes:
         try:
             payload = await self._receiver.receive(context)
-            call = PortCall(method, payload, _headers(context), context)
-            if method in mutations.METHODS:
-                return await writes.write(self._queue, call)
-            return await forward(self._queue, call)
+            call = Call(method, payload, _headers(context), context.time_remaining())
+            reply = await self._queue.calls.serve(call)
+            if call.reply_headers:
+                await context.send_initial_metadata(call.reply_headers)
+            return reply
         except (QueueError, Fault) as error:
-            _fail(context, error)
+            _fail(context, stripped(error))
         except Exception as error:
             # Left to gRPC this is UNKNOWN, which pymilvus retries for minutes.
             log.exception("a call failed on a fault in the daemon", call=method)
@@ -123,7 +128,7 @@ class Port(grpc.GenericRpcHandler):
             finally:
                 self._streams -= 1
         except (QueueError, Fault) as error:
-            _fail(context, error)
+            _fail(context, stripped(error))
 
 
 def _headers(context: Any) -> Headers:
@@ -137,6 +142,6 @@ def _fail(context: Any, error: QueueError | Fault) -> None:
     if isinstance(cause := error.__cause__, AioRpcError) and isinstance(error, Fault):
         code, details = cause.code(), cause.details() or ""
     else:
-        code, details = _CODES.get(type(error), StatusCode.RESOURCE_EXHAUSTED), str(error)
+        code, details = _CODES.get(type(error), StatusCode.DEADLINE_EXCEEDED), str(error)
     context.set_code(code)
     context.set_details(details[:_DETAILS_CHARACTERS])

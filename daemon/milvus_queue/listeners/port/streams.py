@@ -9,6 +9,7 @@ from grpc.aio import EOF, AioRpcError
 
 from milvus_queue.milvus.channel import Channel, Headers
 from milvus_queue.milvus.faults import from_rpc
+from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.queue import Queue
 
 _FIRST_MESSAGE_S, _END_S = 1.0, 0.1
@@ -16,9 +17,9 @@ _FIRST_MESSAGE_S, _END_S = 1.0, 0.1
 
 async def relay(queue: Queue, channel: Channel, path: str, headers: Headers, context: Any) -> None:
     operation = path.rpartition("/")[2][:80]
-    await queue.reads.require_milvus(operation, None)
+    await queue.calls.await_milvus(Call(operation, b"", headers, context.time_remaining()))
     # Only its start is admitted: a stream can stay open for days.
-    async with queue.parts.reads.admit(0):
+    async with queue.reads.admit(0):
         requests = await _requests(context)
         upstream = channel.stream(path, requests, context.time_remaining(), headers)
     try:

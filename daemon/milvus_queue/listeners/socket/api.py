@@ -2,20 +2,23 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
 
 from milvus_queue.core import wire
 from milvus_queue.core.answers import Receipt
-from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite, Overloaded, QueueError
+from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite, Overloaded
 from milvus_queue.core.ops import Request, lane_of, unpack_items
 from milvus_queue.listeners.socket.server import Caller
 from milvus_queue.milvus.reads import COUNT, Read
+from milvus_queue.queue.checking import decode_packed
+from milvus_queue.queue.intake import Submission
 from milvus_queue.queue.queue import Queue
 from milvus_queue.queue.status import status_of
-from milvus_queue.store.export import weight
-from milvus_queue.store.housekeeping import Housekeeping
+from milvus_queue.signals import Signal
+from milvus_queue.store.decoding import weight
 from roll_journal import Record
 
 Timeout = Annotated[float, msgspec.Meta(ge=0)]
@@ -32,28 +35,33 @@ class Api:
 
     FOR_ANYONE = frozenset({"status", "wait", "flush", "read", "describe", "ids", "count", "drain"})
 
-    def __init__(self, queue: Queue, housekeeping: Housekeeping) -> None:
-        self._queue, self._housekeeping = queue, housekeeping
-        self._parts = queue.parts
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._housekeeping = queue, queue.housekeeping
+        self.journal = queue.ledger.journal.identity
+        self._committed = Signal()
+        queue.ledger.effects.append(lambda _: self._committed.fire())
         self._calls = {
             name: (method, _arguments_of(method), inspect.signature(method).parameters)
             for name, method in inspect.getmembers(self, inspect.iscoroutinefunction)
             if not name.startswith("_") and name != "handle"
         }
 
-    def offer(self, frame: wire.Frame, reply: Callable[[object], None]) -> bool:
-        """Whether the call was taken with no need of `handle`. `reply` then gets its outcome."""
+    def write(self, frame: wire.Frame, caller: Caller, reply: Callable[[object], None]) -> None:
+        """`reply` gets the receipt's fields, or the error."""
 
-        def acknowledge(outcome: Receipt | QueueError) -> None:
+        def acknowledge(outcome: Receipt | Exception) -> None:
             reply(_fields(outcome) if isinstance(outcome, Receipt) else outcome)
 
-        offer = self._queue.intake.offer_packed
-        return frame.name == "write" and offer(_request(frame), frame.payload, acknowledge)
+        try:
+            request = _request(frame)
+        except InvalidWrite as error:
+            reply(error)
+            return
+        decode = partial(decode_packed, request, frame.payload)
+        one = Submission(request, len(frame.payload), decode, caller.held)
+        self._queue.intake.submit(one, acknowledge)
 
     async def handle(self, frame: wire.Frame, caller: Caller) -> object:
-        if frame.name == "write":
-            intake = self._queue.intake
-            return _fields(await intake.accept_packed(_request(frame), frame.payload, caller.held))
         if type(frame.name) is not str or frame.name not in self._calls:
             raise InvalidRequest(
                 f"the daemon has no call {frame.name!r:.40}; is it older than this?"
@@ -71,20 +79,22 @@ class Api:
     # For anyone who can open the socket
 
     async def status(self) -> dict[str, Any]:
-        return status_of(self._queue, self._housekeeping)
+        return status_of(self._queue)
 
-    async def wait(self, lane: str, seq: int, timeout: Timeout) -> object:
-        return await self._queue.wait(lane, seq, timeout)
+    async def wait(
+        self, lane: str, seq: int, timeout: Timeout, journal: str | None = None
+    ) -> object:
+        return await self._queue.control.wait(lane, seq, timeout, journal)
 
     async def flush(self, timeout: Timeout) -> str | None:
         """Says what is still pending, if anything."""
-        if not (behind := await self._queue.flush(timeout)):
+        if not (behind := await self._queue.control.flush(timeout)):
             return None
         tips = self._queue.advice.tips(behind[0])
         return " ".join([f"writes to {', '.join(behind[:5])} are still pending.", *tips])
 
     async def drain(self, timeout: Timeout) -> dict[str, Any]:
-        return await self._queue.drain.attempt(timeout)
+        return await self._queue.control.drain(timeout)
 
     async def read(
         self, operation: str, database: str, collection: str, timeout: Timeout, payload: bytes
@@ -95,32 +105,34 @@ class Api:
             read = msgspec.convert(given, Read)
         except (msgspec.ValidationError, RecursionError, InvalidWrite) as error:
             raise InvalidRequest(f"cannot {operation} {collection!r:.80}: {error}") from None
-        return await self._queue.reads.read(operation, lane, read, timeout, len(payload))
+        return await self._queue.client_reads.read(operation, lane, read, timeout, len(payload))
 
     async def describe(self, lane: str) -> dict[str, Any]:
-        collection = await self._queue.reads.collection("describe", lane, fresh=self._parts.link.up)
+        collection = await self._queue.client_reads.collection(
+            "describe", lane, fresh=self._queue.link.up
+        )
         schema = collection.schema
         found = {"key": schema.key, "auto_id": schema.auto_id, "vectors": schema.vectors}
         return found | {"lane": collection.lane}
 
     async def ids(self, lane: str, filter: str, limit: int, timeout: Timeout) -> list[Any]:
         """One page of a walk. Lite sorts only for an iterator."""
-        key = (await self._queue.reads.collection("ids", lane)).schema.key
+        key = (await self._queue.client_reads.collection("ids", lane)).schema.key
         options = {"iterator": True, "reduce_stop_for_best": True}
         read = Read(filter, output_fields=[key], limit=limit, consistency_level=0, options=options)
-        return [row[key] for row in await self._queue.reads.read("ids", lane, read, timeout)]
+        return [row[key] for row in await self._queue.client_reads.read("ids", lane, read, timeout)]
 
     async def count(self, lane: str, filter: str, timeout: Timeout) -> Any:
         read = Read(filter, output_fields=[COUNT], consistency_level="Strong")
-        return (await self._queue.reads.read("count", lane, read, timeout))[0][COUNT]
+        return (await self._queue.client_reads.read("count", lane, read, timeout))[0][COUNT]
 
     # For operators
 
     async def pause(self, lane: str | None, paused: bool) -> None:
-        await self._queue.pause(lane, paused)
+        await self._queue.control.pause(lane, paused)
 
     async def clear(self, lane: str | None) -> dict[str, int]:
-        return await self._queue.clear(lane)
+        return await self._queue.control.clear(lane)
 
     async def dead_list(self, after: int) -> list[dict[str, Any]]:
         return self._queue.dead.page(after)
@@ -136,12 +148,14 @@ class Api:
 
     async def hold(self, lane: str, caller: Caller) -> None:
         """Hold every other caller's writes to a collection until this one hangs up."""
-        parts, real = self._parts, self._parts.catalog.real(lane)
-        if real in parts.gates.users:
-            raise Overloaded(f"{real} is already held by another command; try again when it ends")
-        await caller.until_hang_up.enter_async_context(parts.gates.take(real))
-        caller.held = real
-        await parts.committer.settle()
+        owner = self._queue.owners.of(lane)
+        if owner.closed:
+            raise Overloaded(
+                f"{owner.lane} is already held by another command; try again when it ends"
+            )
+        await caller.until_hang_up.enter_async_context(owner.gate_closed())
+        caller.held = owner.lane
+        await self._queue.committer.settle()
 
     async def segments(self) -> list[dict[str, Any]]:
         return await self._housekeeping.segments()
@@ -154,12 +168,12 @@ class Api:
 
     async def position(self) -> dict[str, Any]:
         journal = self._housekeeping.journal()
-        return {"dir": str(journal.directory), "end": self._parts.ledger.last + 1}
+        return {"dir": str(journal.directory), "end": self._queue.ledger.last + 1}
 
     async def tail(self, start: int, timeout: Timeout) -> dict[str, Any] | None:
         """Records from `start`, waiting for one. None if it is in a segment that is sealed."""
-        ledger, journal = self._parts.ledger, self._housekeeping.journal()
-        await self._parts.changed.until(lambda: ledger.last >= start, timeout)
+        ledger, journal = self._queue.ledger, self._housekeeping.journal()
+        await self._committed.until(lambda: ledger.last >= start, timeout)
         if start <= ledger.last and (not journal.live or start < journal.live.first):
             return None
         found, size, end = [], 0, ledger.last + 1
@@ -188,5 +202,9 @@ def _fields(receipt: Receipt) -> tuple[object, ...]:
 
 def _arguments_of(method: Callable[..., Any]) -> type[msgspec.Struct]:
     hints = get_type_hints(method, include_extras=True)
-    fields = [item for item in hints.items() if item[0] not in ("return", "caller", "payload")]
+    fields = [
+        (name, hints[name]) if one.default is one.empty else (name, hints[name], one.default)
+        for name, one in inspect.signature(method).parameters.items()
+        if name not in ("caller", "payload")
+    ]
     return msgspec.defstruct("arguments", fields, forbid_unknown_fields=True)

@@ -13,6 +13,7 @@ import structlog
 
 from milvus_queue.core import limits, wire
 from milvus_queue.core.errors import InvalidWrite, Overloaded, QueueError
+from milvus_queue.core.tracebacks import stripped
 from roll_journal import JournalError
 
 log = structlog.get_logger()
@@ -32,7 +33,9 @@ class Caller:
 
 
 class Handler(Protocol):
-    def offer(self, frame: wire.Frame, reply: Callable[[object], None]) -> bool: ...
+    journal: str  # its identity, which every reply carries
+
+    def write(self, frame: wire.Frame, caller: Caller, reply: Callable[[object], None]) -> None: ...
     async def handle(self, frame: wire.Frame, caller: Caller) -> object: ...
 
 
@@ -180,12 +183,10 @@ class Connection(asyncio.Protocol):
                 self._transport.resume_reading()
             return
         self.busy = frame.name or True
-        try:
-            if self._server.handler.offer(frame, self._reply):
-                return
-        except Exception:
-            pass  # `handle` meets the same trouble, and reports it
-        self._task = self._server.spawn(self._answer(frame))
+        if frame.name == "write":
+            self._server.handler.write(frame, self.caller, self._reply)
+        else:
+            self._task = self._server.spawn(self._answer(frame))
 
     def _take(self) -> wire.Frame | None:
         held = self._frames.held
@@ -200,20 +201,14 @@ class Connection(asyncio.Protocol):
     async def _answer(self, frame: wire.Frame) -> None:
         try:
             self._reply(await self._server.handler.handle(frame, self.caller))
-        except QueueError as error:
-            self._reply(error)
-        except (JournalError, OSError) as error:
-            self._reply(QueueError(str(error)))
         except Exception as error:
-            log.exception("a call failed on a fault in the daemon", call=str(frame.name)[:40])
-            self._reply(QueueError(f"the daemon failed on this call: {error!r}"))
+            self._reply(error)
 
     def _reply(self, outcome: object) -> None:
-        reply = (
-            wire.encode_error(outcome)
-            if isinstance(outcome, QueueError)
-            else wire.encode_reply(outcome)
-        )
+        if isinstance(outcome, Exception):
+            reply = wire.encode_error(self._for_the_caller(outcome))
+        else:
+            reply = wire.encode_reply(outcome, self._server.handler.journal)
         self.busy, self._task, self.active_at = None, None, self._server.loop.time()
         if self._transport.is_closing():
             self._open_gate()
@@ -222,3 +217,13 @@ class Connection(asyncio.Protocol):
         if self._frames.held or self._paused:
             self._pause_reading()  # a client that sends ahead must not fill memory
             self._server.loop.call_soon(self._serve_next)  # nor starve the rest
+
+    def _for_the_caller(self, error: Exception) -> QueueError:
+        if isinstance(error, QueueError):
+            return stripped(error)
+        if isinstance(error, JournalError | OSError):
+            return QueueError(str(error))
+        log.error(
+            "a call failed on a fault in the daemon", call=str(self.busy)[:40], exc_info=error
+        )
+        return QueueError(f"the daemon failed on this call: {error!r}")

@@ -1,27 +1,33 @@
 """Reading a lane's next run from the journal: as many writes as are safe to send, and resend."""
 
 import asyncio
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import groupby, repeat
 from operator import itemgetter
+from typing import Any
 
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.fold import Action, Fold, Origin, Scope
+from milvus_queue.core.fold import Action, Fold, Origin
+from milvus_queue.core.lane import Lane
 from milvus_queue.core.ops import DEFAULT_PARTITION, Op, Write
 from milvus_queue.core.records import Refusal
+from milvus_queue.core.reducer import Scope
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_once
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.queue.parts import Parts
-from milvus_queue.store.export import decode
+from milvus_queue.milvus.link import Link
+from milvus_queue.store.decoding import decode
+from milvus_queue.store.ledger import Ledger
 from roll_journal import Record
 
 RUN_ROWS = 100_000
 RUN_BYTES = 12 << 20  # of folded rows, so hot keys make for long runs
 ROW_OVERHEAD_BYTES = 500  # what a decoded row takes beyond its payload
 _READ_BETWEEN_YIELDS = 512 << 10
-_FOLDED_AS = tuple(Op.UPSERT if op == Op.INSERT else op for op in Op)
-_DELETE, _FILTER_DELETE = Op.DELETE, Op.FILTER_DELETE  # an enum's attributes are slow to read
+_LOOK_AHEAD = 1000  # writes
+_DELETE, _FILTER_DELETE, _INSERT = Op.DELETE, Op.FILTER_DELETE, Op.INSERT  # quicker than Op.X
 
 
 @dataclass
@@ -42,31 +48,31 @@ class Run:
 class RunReader:
     """Reads for one pass, against the schema that the pass began with."""
 
-    def __init__(self, parts: Parts, collection: Collection, *, recheck: bool) -> None:
+    def __init__(
+        self, ledger: Ledger, link: Link, collection: Collection, lane: Lane, *, recheck: bool
+    ) -> None:
         """With `recheck`, even a write that passed this schema at the door is checked."""
-        self._parts, self.collection, self._recheck = parts, collection, recheck
+        self._ledger, self._link, self._lane = ledger, link, lane
+        self.collection, self._recheck = collection, recheck
         self._partitions_listed = False
         self._scopes: dict[object, Scope] = {}
         self._key_of = itemgetter(collection.schema.key)
+        self._folded_as = [collection.effective(op, link.server) for op in Op]
 
-    async def read(self, lane: str, *, before: float, once_bytes: int) -> Run:
+    async def read(self, *, last: float, once_bytes: int) -> Run:
         """Writes that are sent once share a request up to `once_bytes`. Raises `Damaged`."""
-        run, unyielded = Run(), 0
-        pending, read = self._parts.state.lanes[lane], self._parts.ledger.journal.read
-        for seq, rows in zip(pending.seqs[: RUN_ROWS + 1], pending.sizes, strict=False):
+        run, unyielded, lane = Run(), 0, self._lane
+        for seq, rows in zip(lane.seqs[: RUN_ROWS + 1], lane.sizes, strict=False):
             full = run.rows + rows > RUN_ROWS or run.fold.size >= RUN_BYTES or run.barrier
-            if seq >= before or (run.seqs and full):
+            if seq in lane.attended or (run.seqs and (full or seq > last)):
                 run.cut = True
                 break
-            record = read(seq)
+            record = self._ledger.journal.read(seq)
             size = len(record.body or b"") + ROW_OVERHEAD_BYTES * rows
             try:
-                write = decode(record)
-                if not self._still_checked(record, write):
-                    await self._list_partitions(write)
-                    self._check(write)
+                write = await self._checked(record)
             except InvalidWrite as error:
-                if run.once or run.barrier:
+                if run.once:
                     run.cut = True
                     break
                 run.refusals.append(Refusal(seq, None, str(error)))
@@ -81,11 +87,25 @@ class RunReader:
                 await asyncio.sleep(0)
         return run
 
-    def _still_checked(self, record: Record, write: Write) -> bool:
-        collection = self.collection
+    def later(self, last: int) -> Sequence[int]:
+        """The next few writes after `last`."""
+        start = self._lane.span(0, last).stop
+        return self._lane.seqs[start : start + _LOOK_AHEAD]
+
+    async def sound_write(self, seq: int) -> Write | None:
+        """None for one that is attended, or that will be parked in its turn."""
+        await asyncio.sleep(0)
+        with suppress(InvalidWrite):
+            if seq not in self._lane.attended:
+                return await self._checked(self._ledger.journal.read(seq))
+        return None
+
+    async def _checked(self, record: Record) -> Write:
+        """Raises `InvalidWrite` for a write that the collection, as it is now, cannot take."""
+        collection, server, write = self.collection, self._link.server, decode(record)
         replaced = (
             write.collection_id not in (0, collection.id)
-            and record.seq > self._parts.state.target_since
+            and record.seq > self._ledger.state.target_since
             # A write made after the new one's creation was meant for it, whatever the catalog said.
             and not 0 < collection.described.created_utc_timestamp <= record.time * 1000
         )
@@ -93,21 +113,25 @@ class RunReader:
             raise InvalidWrite.at(
                 f"{collection.lane} was dropped and created again after this write"
             )
-        return write.fingerprint == collection.schema.fingerprint and not self._recheck
+        try:
+            server.require(write)  # the server may be another than the one that the door knew
+        except InvalidWrite:
+            if not server.version:
+                raise Fault(Outcome.NOT_NOW, "Milvus has not said which version it is") from None
+            raise
+        if write.fingerprint != collection.schema.fingerprint or self._recheck:
+            await self._list_partitions(write)
+            self._check(write)
+        return write
 
     async def _list_partitions(self, write: Write) -> None:
         """Only Milvus's own word that a partition is missing may make a write dead."""
         if write.partition not in ("", DEFAULT_PARTITION) and not self._partitions_listed:
             request = self.collection.request("ShowPartitions")
-            shown = await self._parts.link.call("ShowPartitions", request, self._parts.timeout_s)
+            shown = await self._link.call("ShowPartitions", request, self._link.timeout_s)
             self.collection.partitions = list(shown.partition_names)
             self._partitions_listed = True
             self._scopes.clear()
-
-    def require_same(self, fresh: Collection) -> None:
-        old = self.collection
-        if (fresh.id, fresh.schema.fingerprint) != (old.id, old.schema.fingerprint):
-            raise Fault(Outcome.NOT_NOW, "the collection changed during the pass", unapplied=True)
 
     def _check(self, write: Write) -> None:
         check_shape(Op(write.op), write.items)
@@ -116,59 +140,61 @@ class RunReader:
             given = any(name in row for row in write.items if type(row) is dict)
             if given and vectors.get(name) != element:
                 raise InvalidWrite.at(f"is no longer a {element} vector in the schema", field=name)
-        check_write(self.collection, self._parts.link.server, write)
+        check_write(self.collection, self._link.server, write)
 
     def _add(self, run: Run, seq: int, write: Write, size: int, once_bytes: int) -> bool:
+        """Returns whether the write could join the run."""
         if write.op == _FILTER_DELETE:
             run.barrier = None if run.seqs else write
             return not run.seqs
         if is_once(self.collection.schema, write):
             fits = run.once and run.once_bytes + size <= once_bytes
-            if run.seqs and not (fits and self._share_a_request(run.once[0], write)):
+            if run.seqs and not (fits and self.commute(run.once[0], write)):
                 return False
             run.once.append(write)
             run.once_bytes += size
             return True
-        where = write.destination
-        scope = self._scopes.get(where) or self._scopes.setdefault(
-            where, self.collection.scope(write)
-        )
-        if run.once or not self._fold(run.fold, seq, write, scope, size // len(write.items)):
+        if run.once or not self.fold_into(run.fold, seq, write, size // len(write.items)):
             return False
         run.folded_rows += len(write.items)
         return True
 
-    def _share_a_request(self, first: Write, write: Write) -> bool:
+    def commute(self, one: Write, other: Write) -> bool:
+        """Whether both only add rows, in one place, under keys that Milvus makes."""
         key = self.collection.schema.key
-        same = first.destination == write.destination
-        return same and write.op == Op.INSERT and key not in first.items[0] | write.items[0]
+        same = one.destination == other.destination
+        return same and one.op == _INSERT and key not in one.items[0] | other.items[0]
 
-    def _fold(
-        self,
-        fold: Fold,
-        seq: int,
-        write: Write,
-        scope: Scope,
-        row_size: int,
-        places: list[int] | None = None,
+    def fold_into(
+        self, fold: Fold, seq: int, write: Write, row_size: int, places: list[int] | None = None
     ) -> bool:
+        """Add the write's rows, or those at `places`. Returns whether the fold admitted them."""
+        where = write.destination
+        scope = self._scopes.get(where) or self._scopes.setdefault(
+            where, self.collection.scope(write)
+        )
         items = write.items if places is None else [write.items[place] for place in places]
-        op = _FOLDED_AS[write.op]
+        op = self._folded_as[write.op]
         keys, rows = (items, repeat({})) if op is _DELETE else ([*map(self._key_of, items)], items)
         if not fold.admits(op, scope, keys):
             return False
-        origins = zip(repeat(seq), places or range(len(items)))
-        fold.add(op, scope, keys, rows, origins, row_size)
+        if op is _INSERT:
+            keys = self._apart_by_tenant(keys, items)
+        fold.add(op, scope, keys, rows, zip(repeat(seq), places or range(len(items))), row_size)
         return True
 
-    async def refold(self, origins: list[Origin], scope: Scope) -> Action:
+    def _apart_by_tenant(self, keys: list[Any], rows: list[Any]) -> list[Hashable]:
+        """One insert may hold a key under two tenants, and those are two rows."""
+        first: dict[Hashable, Any] = {}
+        pairs = zip(keys, map(self.collection.tenant_of, rows), strict=True)
+        return [k if first.setdefault(k, tenant) == tenant else (k, tenant) for k, tenant in pairs]
+
+    async def refold(self, origins: list[Origin]) -> Action:
         """The action for some of one key's writes, read again from the journal."""
         fold = Fold()
         for seq, group in groupby(origins, itemgetter(0)):
-            write = decode(self._parts.ledger.journal.read(seq))
-            if write.fingerprint != self.collection.schema.fingerprint:
-                self._check(write)
-            self._fold(fold, seq, write, scope, 0, [place for _, place in group])
+            write = await self._checked(self._ledger.journal.read(seq))
+            self.fold_into(fold, seq, write, 0, [place for _, place in group])
             await asyncio.sleep(0)
         [action] = fold.actions.values()
         return action

@@ -1,214 +1,130 @@
-"""Deciding which lanes send, and when; and waiting for them."""
+"""Starting a pass for each collection that is ready, a few at a time, longest waiting first.
+
+The scheduler looks at a collection only when its owner asks, or its timer fires. So the cost of a
+backlog grows with the number of collections, and not with its square.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
-from operator import attrgetter
-from typing import Any
+from dataclasses import dataclass, field
+from math import inf
 
-from milvus_queue.milvus.consistency import Delivered
-from milvus_queue.milvus.faults import Fault
-from milvus_queue.queue.drain.passes import STUCK_S, Courier
-from milvus_queue.queue.keeper import LOOKUP_TIMEOUT_S
-from milvus_queue.queue.parts import Parts
-from milvus_queue.signals import IDLE_WAKE_S
+from milvus_queue.core.heartbeat import Heartbeat
+from milvus_queue.core.settings import Live
+from milvus_queue.queue.drain.passes import Passes
+from milvus_queue.queue.drain.progress import Progress
+from milvus_queue.queue.owner import Owner, Phase
+from milvus_queue.queue.owners import Owners
+from milvus_queue.signals import Signal, now
 
-# A lane that keeps up rests between passes, so that a trickle is sent in batches. The rest grows
-# with the number of lanes, so that together they cost no more than one does.
+# A collection that keeps up lingers between passes, so that a trickle is sent in batches. The
+# linger grows with the number of busy collections, so that together they cost no more than one.
 LINGER_S, _LONGEST_LINGER_S = 0.02, 2.0
-_PASS_SLACK_S = 60.0
+_ROUND_S = 15.0
 
 
-class Drain:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self.started_at = parts.now()
-        self.couriers: dict[str, Courier] = {}
-        self.active: set[str] = set()
-        self.delivered: dict[str, Delivered] = {}
-        self.stopping = False
-        self._noticed = False
-        self._attempt: asyncio.Task[dict[str, Any]] | None = None
-        parts.ledger.effects.append(self._notice)
+@dataclass(eq=False)
+class _Busy:
+    """A collection that has work, or that is lingering after its last pass."""
 
-    def _notice(self) -> None:
-        """Commits can come by the thousand each second; the lanes look at most once a linger."""
-        if not self._noticed:
-            self._noticed = True
-            asyncio.get_running_loop().call_later(LINGER_S, self._look)
+    owner: Owner
+    progress: Progress = field(default_factory=Progress)
+    timer: asyncio.TimerHandle | None = None
+    due_at: float = inf  # of the timer
+    rests_until: float = 0.0
 
-    def _look(self) -> None:
-        self._noticed = False
-        self._parts.changed.fire()
 
-    def courier(self, lane: str) -> Courier:
-        if lane not in self.couriers:
-            self.couriers[lane] = Courier(self._parts, lane, self.delivered, self.started_at)
-        return self.couriers[lane]
+class Scheduler:
+    def __init__(self, owners: Owners, passes: Passes, live: Live, heartbeat: Heartbeat) -> None:
+        self._owners, self._passes, self._live, self._heartbeat = owners, passes, live, heartbeat
+        self._busy: dict[Owner, _Busy] = {}
+        # Collections that a caller is waiting for have a queue and an allowance of their own, so
+        # no backlog elsewhere delays that caller, and no caller starves a backlog.
+        self._ready: tuple[dict[Owner, None], dict[Owner, None]] = {}, {}
+        self._active: tuple[set[Owner], set[Owner]] = set(), set()
+        self._tasks: asyncio.TaskGroup | None = None
+        self._ended = Signal()
+        owners.reschedule = self._consider
+
+    @property
+    def draining(self) -> bool:
+        return any(self._active)
 
     async def run(self) -> None:
-        parts = self._parts
-        seen = None
-        async with asyncio.TaskGroup() as passes:
-            while True:
-                parts.heartbeat.expect("drain", IDLE_WAKE_S + _PASS_SLACK_S)
-                if parts.link.up and seen != (now := (parts.link.returns, parts.catalog.reloading)):
-                    seen = now
-                    await self._milvus_is_back()
-                else:
-                    await parts.changed.wait(self._start_passes(passes))
+        async with asyncio.TaskGroup() as self._tasks:
+            try:
+                while True:
+                    self._heartbeat.expect("drain", 5 * _ROUND_S)
+                    self._owners.forget_the_dropped()
+                    self.look_again()
+                    await asyncio.sleep(_ROUND_S)
+            finally:
+                self._tasks = None
 
-    async def _milvus_is_back(self) -> None:
-        parts = self._parts
-        # A name taken on trust in the outage may be an alias, whose writes must keep their place.
-        for lane in [lane for lane in parts.state.lanes if not parts.catalog.known(lane)]:
-            parts.heartbeat.expect("drain", _PASS_SLACK_S)
-            with suppress(Fault):
-                if parts.link.up:
-                    await parts.catalog.describe(lane, LOOKUP_TIMEOUT_S)
-        self.retry_now()
+    def look_again(self) -> None:
+        """For a change that no owner knows of, such as one of the settings."""
+        for owner in self._owners.with_work():
+            self._consider(owner)
 
-    def retry_now(self) -> None:
-        """Something has changed, so a lane that was stuck is worth trying and waiting for."""
-        for courier in self.couriers.values():
-            courier.make_due()
-            courier.stuck_at = self._parts.now() + STUCK_S
-        self._parts.changed.fire()
+    async def stop(self, timeout_s: float) -> None:
+        """Start no more passes, and wait a little for those under way."""
+        self._tasks = None
+        await self._ended.until(lambda: not self.draining, timeout_s)
 
-    def _start_passes(self, passes: asyncio.TaskGroup) -> float:
-        """Start what is due, longest waiting first. Returns how long until more may be."""
-        parts, now = self._parts, self._parts.now()
-        for lane in self.couriers.keys() - parts.state.lanes.keys() - self.active:
-            if (
-                self.couriers[lane].due_at <= now
-                and parts.catalog.real(lane) not in parts.sending.users
-            ):
-                del self.couriers[lane]
-        wake_at = now + IDLE_WAKE_S
-        for courier in sorted(map(self.courier, parts.state.lanes), key=attrgetter("due_at")):
-            if len(self.active) >= parts.live.now.drain.concurrency:
-                break
-            if courier.due_at > now:  # and so is every one after it
-                return min(wake_at, courier.due_at) - now
-            if (due_at := self._due_at(courier)) > now:
-                wake_at = min(wake_at, due_at)
-            else:
-                self.active.add(courier.lane)
-                passes.create_task(self._pass(courier))
-        return wake_at - now
+    def _consider(self, owner: Owner) -> None:
+        if owner.sending or any(owner in active for active in self._active):
+            return  # it will ask again when the turn is given back
+        if (busy := self._busy.get(owner)) is None:
+            if not owner.lanes():
+                return
+            busy = self._busy[owner] = _Busy(owner)
+            owner.linger(LINGER_S)
+        phase, due_at = owner.phase()
+        if phase is Phase.IDLE:
+            due_at = busy.rests_until
+        wanted = owner.callers > 0
+        self._ready[not wanted].pop(owner, None)
+        if due_at > now():
+            self._ready[wanted].pop(owner, None)
+        elif phase is Phase.IDLE:
+            self._ready[wanted].pop(owner, None)
+            del self._busy[owner]
+        else:
+            self._ready[wanted][owner] = None
+        self._set_timer(busy, due_at if due_at > now() else inf)
+        self._start_passes()
 
-    def _due_at(self, courier: Courier) -> float:
-        parts = self._parts
-        busy = (
-            courier.lane in self.active or parts.catalog.real(courier.lane) in parts.sending.users
-        )
-        return float("inf") if busy or self.stopping else max(courier.due_at, courier.allowed_at())
+    def _set_timer(self, busy: _Busy, due_at: float) -> None:
+        if due_at == busy.due_at:
+            return
+        if busy.timer:
+            busy.timer.cancel()
+        busy.due_at, busy.timer = due_at, None
+        if due_at < inf:
+            delay_s = max(due_at - now(), 0.001)  # the clock may be coarser than a timer
+            busy.timer = asyncio.get_running_loop().call_later(delay_s, self._time_is_up, busy)
 
-    async def _pass(self, courier: Courier) -> None:
-        parts = self._parts
+    def _time_is_up(self, busy: _Busy) -> None:
+        busy.due_at, busy.timer = inf, None
+        self._consider(busy.owner)
+
+    def _start_passes(self) -> None:
+        for ready, active in zip(self._ready, self._active, strict=True):
+            while self._tasks and ready and len(active) < self._live.now.drain.concurrency:
+                del ready[owner := next(iter(ready))]
+                active.add(owner)
+                self._tasks.create_task(self._pass(self._busy[owner], active))
+
+    async def _pass(self, busy: _Busy, active: set[Owner]) -> None:
+        owner = busy.owner
         try:
-            async with parts.turn(courier.lane) as turn:
-                parts.heartbeat.expect(courier.part, 5 * parts.timeout_s + _PASS_SLACK_S)
-                if not self.stopping:
-                    await courier.make_pass(
-                        turn, min(LINGER_S * len(self.couriers), _LONGEST_LINGER_S)
-                    )
+            async with owner.turn():
+                more = await self._passes.make(owner, busy.progress)
         finally:
-            parts.heartbeat.rest(courier.part)
-            self.active.discard(courier.lane)
-
-    # Waiting
-
-    def hurry(self, lanes: Iterable[str]) -> None:
-        """Someone is waiting, so do not linger. A lane that is backing off still does."""
-        for courier in map(self.courier, lanes):
-            if not courier.hurried:  # else each new waiter would wake all the earlier ones
-                courier.hurried = True
-                if not courier.failures:
-                    courier.make_due()
-                self._parts.changed.fire()
-
-    def behind(self, lanes: Iterable[str], seq: int) -> list[str]:
-        """Those of `lanes` in which a write up to `seq` is pending."""
-        first = self._parts.state.first_pending
-        return [lane for lane in lanes if (first(lane) or seq + 1) <= seq]
-
-    def is_stuck(self, lane: str) -> bool:
-        courier, parts = self.courier(lane), self._parts
-        failing = courier.fault is not None and parts.now() > courier.stuck_at
-        return parts.link.away or parts.is_paused(lane) or failing
-
-    async def catch_up(self, lanes: list[str], timeout_s: float) -> bool:
-        """Wait for the writes acknowledged so far, for only as long as that looks possible."""
-        seq = self._parts.ledger.last
-        if lanes := self.behind(lanes, seq):
-            self.hurry(lanes)
-
-            def decided() -> bool:
-                behind = self.behind(lanes, seq)
-                return not behind or any(map(self.is_stuck, behind))
-
-            await self._parts.changed.until(decided, timeout_s)
-        return not self.behind(lanes, seq)
-
-    @asynccontextmanager
-    async def quiet_turn(self, lane: str, timeout_s: float) -> AsyncIterator[bool]:
-        """The collection's turn to send, and whether it came with no earlier call able to land."""
-        parts = self._parts
-        deadline = parts.now() + timeout_s
-
-        def quiet() -> bool:
-            lanes = (parts.state.lanes[name] for name in parts.lanes_of(lane))
-            return not any(one.late or one.flight for one in lanes)
-
-        while True:
-            async with parts.sending.take(parts.catalog.real(lane)):
-                if quiet() or parts.link.away or parts.is_paused(lane) or parts.now() >= deadline:
-                    yield quiet()
-                    return
-            await parts.changed.until(lambda: quiet() or parts.link.away, min(timeout_s, 1))
-
-    async def attempt(self, timeout_s: float) -> dict[str, Any]:
-        """Try every lane now, and report. A second caller joins the first."""
-        if self._attempt is None or self._attempt.done():
-            self._attempt = asyncio.create_task(self._try_now(timeout_s))
-        return await asyncio.shield(self._attempt)
-
-    async def _try_now(self, timeout_s: float) -> dict[str, Any]:
-        parts = self._parts
-        link, state = parts.link, parts.state
-        before, seq, probes = replace(state.counters), parts.ledger.last, link.probes
-        lanes = list(state.lanes)
-        passes = {lane: self.courier(lane).passes for lane in lanes}
-        link.probe_even_if_open()
-        self.retry_now()
-
-        def stalled(lane: str) -> bool:
-            courier = self.courier(lane)
-            tried = (
-                courier.passes > passes[lane] and courier.failures and not parts.catalog.reloading
-            )
-            return parts.is_paused(lane) or courier.gives_way() or bool(tried and link.up)
-
-        def result() -> str | None:
-            if not (behind := self.behind(lanes, seq)):
-                return "drained"
-            if link.probes > probes and link.circuit.state == "open":
-                return "circuit-open"
-            return "no-progress" if all(map(stalled, behind)) else None
-
-        await parts.changed.until(result, timeout_s)
-        succeeded, failed, dead, count = (
-            getattr(state.counters, name) - getattr(before, name)
-            for name in ("delivered", "failed", "dead", "passes")
-        )
-        return {
-            "result": result() or "timeout",
-            "attempted": succeeded + failed + dead,
-            "succeeded": succeeded,
-            "failed": failed,
-            "dead": dead,
-            "passes": count,
-            "pending": state.pending,
-        }
+            active.discard(owner)
+            self._ended.fire()
+        if not more:
+            linger_s = min(LINGER_S * len(self._busy), _LONGEST_LINGER_S)
+            owner.linger(linger_s)
+            busy.rests_until = now() + linger_s
+        self._consider(owner)
+        self._start_passes()

@@ -1,70 +1,103 @@
-"""Sending one batch to Milvus."""
+"""The calls of one pass to Milvus. Every failure is raised as a `Fault`."""
 
-import asyncio
 from collections.abc import Callable
 
-from milvus_queue.core.circuit import backoff_s
-from milvus_queue.core.fold import Action, Scope
+from milvus_queue.core.fold import Action
 from milvus_queue.core.ops import Op, Row, Write
-from milvus_queue.milvus import writes
-from milvus_queue.milvus.catalog import Collection
-from milvus_queue.milvus.consistency import Delivered
+from milvus_queue.core.reducer import Scope
+from milvus_queue.milvus import faults, writes
+from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.filters.literals import keys_filter
+from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.tenants import Tenants
 from milvus_queue.milvus.writes import Call
-from milvus_queue.queue.parts import Parts
-
-PATIENCE_S = 60.0
-_SLACK_S = 60.0  # on top of a call's deadline, before a pass counts as hung
 
 
 class Sender:
-    """Sends for one pass. Every failure is raised as a `Fault`."""
-
     def __init__(
         self,
-        parts: Parts,
+        link: Link,
+        catalog: Catalog,
         collection: Collection,
-        part: str,
-        on_wait: Callable[[Fault | None], bool],
-        delivered: dict[str, Delivered],
+        *,
+        may_repeat: bool,
+        on_call: Callable[[], None],
+        on_landed: Callable[[int], None],
     ) -> None:
-        """`on_wait` hears why the pass is waiting, or None when it goes on; False ends the wait."""
-        self._parts, self._collection, self._part = parts, collection, part
-        self._on_wait, self._delivered = on_wait, delivered
-        self._landed = False
+        """`may_repeat` if an earlier pass may have sent these rows.
+
+        `on_landed` gets Milvus's timestamp of each write.
+        """
+        self._link, self._catalog, self.collection = link, catalog, collection
+        self._may_repeat, self._on_call, self._on_landed = may_repeat, on_call, on_landed
+        self._confirmed = True  # no write has been sent since the collection was last described
 
     def build(self, batch: list[Action]) -> Call | None:
-        """The call for a batch, unless that depends on which of its rows exist."""
+        """The call for a batch, unless that depends on the rows that Milvus holds."""
         op, scope = batch[0].op, batch[0].scope
         if op == Op.DELETE:
-            text = keys_filter(self._collection.schema.key, (action.key for action in batch))
-            return writes.delete_call(self._collection, scope, text)
-        return None if op == Op.UPDATE else self._rows(op, scope, [action.row for action in batch])
+            return self.build_delete(scope, [action.key for action in batch])
+        if op in (Op.UPDATE, Op.INSERT):
+            return None
+        return self._rows(op, scope, [action.row for action in batch])
 
-    async def build_update(
+    def build_delete(self, scope: Scope, keys: list[object]) -> Call:
+        text = keys_filter(self.collection.schema.key, keys)  # type: ignore[arg-type]
+        return writes.delete_call(self.collection, scope, text)
+
+    async def build_once(self, once: list[Write]) -> Call | None:
+        """None if there is nothing to send."""
+        first, rows = once[0], [row for write in once for row in write.items]
+        scope = self.collection.scope(first)
+        if first.op == Op.UPDATE:
+            return await self._build_update(scope, rows, first.field_ops)
+        return self._rows(Op(first.op), scope, rows, first.field_ops)
+
+    async def send(self, batch: list[Action], built: Call | None = None) -> bool:
+        """Returns whether Milvus had to be sent anything."""
+        op, scope = batch[0].op, batch[0].scope
+        if op == Op.INSERT:
+            return await self._insert(scope, [action.row for action in batch])
+        if op == Op.UPDATE:
+            built = await self._build_update(scope, [action.row for action in batch])
+        elif built is None:
+            built = self.build(batch)
+        if built:
+            await self.write(built)
+        return built is not None
+
+    async def _build_update(
         self, scope: Scope, rows: list[Row], field_ops: dict[str, str] | None = None
     ) -> Call | None:
         """Milvus would insert, or refuse, an update of an unknown key, so those are left out."""
-        key = self._collection.schema.key
-        call = writes.existence_call(self._collection, scope, [row[key] for row in rows])
-        found = set(writes.found_keys(self._collection, await self.read(call)))
+        collection, key = self.collection, self.collection.schema.key
+        text = keys_filter(key, [row[key] for row in rows])
+        reply = await self.read(writes.query_call(collection, scope, text, [key]))
+        found = set(writes.found_keys(collection, reply))
         rows = [row for row in rows if row[key] in found]
         return self._rows(Op.UPDATE, scope, rows, field_ops) if rows else None
 
-    async def build_once(self, once: list[Write]) -> Call | None:
-        first, rows = once[0], [row for write in once for row in write.items]
-        scope = self._collection.scope(first)
-        if first.op == Op.UPDATE:
-            return await self.build_update(scope, rows, first.field_ops)
-        return self._rows(Op(first.op), scope, rows, first.field_ops)
+    async def _insert(self, scope: Scope, rows: list[Row]) -> bool:
+        tenants, sent = Tenants(self.collection, scope, self.read), False
+        for wave in tenants.waves(rows):
+            try:
+                replacing, adding = await tenants.sort(wave)
+            except Fault as fault:
+                if self._may_repeat or fault.code not in faults.NOT_LOADED:
+                    raise
+                replacing, adding = [], wave  # a first delivery cannot duplicate itself
+            for op, chosen in ((Op.UPSERT, replacing), (Op.INSERT, adding)):
+                if chosen:
+                    await self.write(self._rows(op, scope, chosen))
+                    sent = True
+        return sent
 
     def _rows(
         self, op: Op, scope: Scope, rows: list[Row], field_ops: dict[str, str] | None = None
     ) -> Call:
-        server = self._parts.link.server
-        return writes.rows_call(self._collection, server, op, scope, rows, field_ops)
+        return writes.rows_call(self.collection, self._link.server, op, scope, rows, field_ops)
 
     async def read(self, call: Call) -> Message:
         try:
@@ -75,26 +108,33 @@ class Sender:
             raise fault.harmless() from None
 
     async def write(self, call: Call) -> None:
-        """A pass that is under way waits out a rate limit, or a long run could never finish."""
-        parts = self._parts
-        give_up_at, failures = parts.now() + PATIENCE_S, 0
-        while True:
-            try:
-                reply = await self._call(call)
-                break
-            except Fault as fault:
-                waits = self._landed and fault.outcome == Outcome.NOT_NOW
-                if not (waits and parts.now() < give_up_at and self._on_wait(fault)):
-                    raise
-            failures += 1
-            await asyncio.sleep(backoff_s(failures, 0.05, 1.0, parts.link.chance()))
-        if failures:
-            self._on_wait(None)
-        self._landed = True
-        # Now, since a read may go ahead the moment that the end of the pass is recorded.
-        self._delivered[self._collection.lane] = Delivered(reply.timestamp, parts.now())
+        await self.confirm()
+        self._confirmed = False
+        try:
+            reply = await self._call(call)
+        except Fault:
+            self._may_repeat = True
+            raise
+        self._on_landed(reply.timestamp)
+
+    async def confirm(self) -> None:
+        """Check that the name still stands for the same collection, with the same schema.
+
+        A write names its collection and carries no id. Without this, a pass would go on into a
+        collection that was dropped and created again, or blame rows for a change of schema.
+        """
+        if self._confirmed:
+            return
+        old = self.collection
+        try:
+            self._on_call()
+            new = await self._catalog.describe(old.lane, self._link.timeout_s)
+        except Fault as fault:
+            raise fault.harmless() from None
+        if (new.lane, new.id, new.schema.fingerprint) != (old.lane, old.id, old.schema.fingerprint):
+            raise Fault(Outcome.NOT_NOW, "the collection changed during the pass", unapplied=True)
+        self._confirmed = True
 
     async def _call(self, call: Call) -> Message:
-        parts = self._parts
-        parts.heartbeat.expect(self._part, parts.timeout_s + _SLACK_S)
-        return await parts.link.call(*call, parts.timeout_s)
+        self._on_call()
+        return await self._link.call(*call, self._link.timeout_s)

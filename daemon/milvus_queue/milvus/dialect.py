@@ -1,0 +1,33 @@
+"""How one kind of server differs from another. `lite/` has the only dialect besides this one."""
+
+from milvus_queue.milvus.filters.literals import respell_for_full_milvus
+from milvus_queue.milvus.proto import Message
+
+UNTYPED = 65535
+"""The code of any error to which Milvus has given no code of its own."""
+
+_LEGACY_NOT_FOUND = 4
+
+
+class Dialect:
+    """Full Milvus. The rest of the daemon asks these questions, and never whether it is Lite."""
+
+    # Not CheckHealth, which polls every node of a cluster and is slow if any one is.
+    probe_method = "GetComponentStates"
+    replacing_method = "Upsert"  # stores a row whole, and can be repeated
+    has_one_key_space = False  # a key has one row, whatever its partition
+    has_one_view = False  # every read sees every write, whatever its consistency level
+    lists_deleted_ids = False  # in its reply to a delete by id
+    forgets_loads = False  # it restarts with every collection released
+    needs_opening = False  # a collection's first call must be made alone
+    changes_one_at_a_time = False  # a collection cannot be indexed or loaded during a write
+
+    def code_of(self, status: Message) -> int:
+        """The code that full Milvus gives to this failure."""
+        # DescribeCollection reports a missing collection in the old forms, with no code.
+        absent = status.error_code == _LEGACY_NOT_FOUND or "can't find collection" in status.reason
+        return int(status.code or (100 if absent else UNTYPED))
+
+    def spell(self, filter: str) -> str:
+        """The filter, in a spelling that this server's parser reads right."""
+        return respell_for_full_milvus(filter)

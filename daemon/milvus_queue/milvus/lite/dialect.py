@@ -1,0 +1,28 @@
+"""Where Milvus Lite behaves unlike full Milvus."""
+
+from milvus_queue.milvus.dialect import UNTYPED, Dialect
+from milvus_queue.milvus.proto import Message
+
+VERSION_PREFIX = "milvus_lite"
+_INVALID, _UNEXPECTED = 6, 1
+
+
+class Lite(Dialect):
+    probe_method = "GetVersion"
+    replacing_method = "Insert"  # its Upsert merges into the old row, and its Insert replaces
+    has_one_key_space = True
+    has_one_view = True
+    lists_deleted_ids = True
+    forgets_loads = True
+    needs_opening = True
+    changes_one_at_a_time = True
+
+    def code_of(self, status: Message) -> int:
+        """Lite has one code for everything that is invalid, a missing database included."""
+        no_database = "database" in status.reason.lower() and "not exist" in status.reason
+        code = super().code_of(status)
+        return {_INVALID: 800 if no_database else 1100, _UNEXPECTED: UNTYPED}.get(code, code)
+
+    def spell(self, filter: str) -> str:
+        """Lite reads raw UTF-8 right, and refuses most escapes."""
+        return filter

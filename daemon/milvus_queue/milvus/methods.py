@@ -1,0 +1,34 @@
+"""What Milvus's methods do, as far as the queue must know."""
+
+WRITES = frozenset({"Insert", "Upsert", "Delete"})
+READS = frozenset({"Query", "Search", "HybridSearch"})
+
+# These act on the rows as they stand, so earlier writes must have arrived.
+AFTER_WRITES = frozenset(
+    {"Flush", "FlushAll", "GetCollectionStatistics", "GetPartitionStatistics", "GetNamespaceStats"}
+    | {"CreateSnapshot", "Import"}
+)
+
+REMOVALS = frozenset({"DropCollection", "RenameCollection", "DropAlias", "AlterAlias"})
+RELEASES = frozenset({"ReleaseCollection", "ReleasePartitions"})
+
+# These would redirect, revive, invalidate or strand a pending write, so none may be pending.
+FENCED = frozenset(
+    {*REMOVALS, *RELEASES, "TruncateCollection", "DropPartition", "DropNamespace", "CreateAlias"}
+    | {"AlterCollection", "AlterCollectionField", "AlterCollectionSchema"}
+    | {"AddCollectionField", "AddCollectionStructField", "AddCollectionFunction"}
+    | {"AlterCollectionFunction", "DropCollectionFunction"}
+)
+
+# The rest of these only change what the catalog holds.
+CHANGES = FENCED | frozenset(
+    {"CreateCollection", "CreatePartition", "CreateIndex", "AlterIndex", "DropIndex"}
+    | {"LoadCollection", "LoadPartitions", "CreateDatabase", "DropDatabase", "RestoreSnapshot"}
+)
+
+_IDEMPOTENT = frozenset({*READS, *RELEASES, "Connect", "AllocTimestamp", "CheckHealth"})
+_IDEMPOTENT_PREFIXES = ("Describe", "Get", "Has", "List", "Show", "Select", "Load", "Flush")
+
+
+def is_safe_to_repeat(method: str) -> bool:
+    return method in _IDEMPOTENT or method.startswith(_IDEMPOTENT_PREFIXES)

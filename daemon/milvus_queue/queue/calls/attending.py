@@ -1,0 +1,92 @@
+"""Attended writes: the caller's own request goes to Milvus in its turn, and Milvus judges it.
+
+The write takes its place in the lane and in the history like any other, and is sent by the same
+protocol. But it is not acknowledged, it is sent only while its caller waits, and a refusal leaves
+no dead letter.
+"""
+
+from functools import partial
+
+from milvus_queue.core.errors import OutcomeUnknown, QueueError
+from milvus_queue.milvus import methods, mutations
+from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.link import Link, decode_reply
+from milvus_queue.queue.admission import WaitingRoom
+from milvus_queue.queue.attendant import Answer, Attendant
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.calls.relay import Relay
+from milvus_queue.queue.checking import Decode
+from milvus_queue.queue.drain.flight import Flights
+from milvus_queue.queue.intake import Intake, Submission
+from milvus_queue.queue.owner import Owner
+from milvus_queue.queue.owners import Owners
+
+
+class Attending:
+    """Both methods raise `Fault` if the write was sent, or failed to be, and got no reply."""
+
+    def __init__(
+        self,
+        link: Link,
+        catalog: Catalog,
+        owners: Owners,
+        intake: Intake,
+        flights: Flights,
+        relay: Relay,
+        room: WaitingRoom,
+    ) -> None:
+        self._link, self._catalog, self._owners, self._intake = link, catalog, owners, intake
+        self._flights, self._relay, self._room = flights, relay, room
+
+    async def in_its_turn(
+        self, call: Call, lane: str, decode: Decode, wait_s: float
+    ) -> Answer | None:
+        """None, with nothing sent, if the collection is held or the turn does not come in time."""
+        attendant = Attendant(partial(self._send, call, lane))
+        with self._room.place(lane, call.size), attendant:
+            receipt = await self._intake.accept(self._submission(call, lane, decode, attendant))
+
+            def decided(owner: Owner) -> bool:
+                cleared = not self._owners.is_pending(receipt.lane, receipt.seq)
+                return attendant.taken or owner.held or cleared
+
+            await self._owners.until(lambda: receipt.lane, decided, wait_s, urgent=True)
+            if not attendant.taken:
+                return None
+            await attendant.answered.until(lambda: attendant.outcome)
+        return _answer_of(attendant)
+
+    async def now(self, call: Call, owner: Owner, decode: Decode) -> Answer:
+        """For a caller that holds the collection's gate and turn, with nothing pending."""
+        attendant = Attendant(partial(self._send, call, owner.lane))
+        with attendant:
+            one = self._submission(call, owner.lane, decode, attendant)
+            one.gate_holder = owner.lane
+            await self._flights.attend(owner, (await self._intake.accept(one)).seq, attendant)
+        return _answer_of(attendant)
+
+    def _submission(
+        self, call: Call, lane: str, decode: Decode, attendant: Attendant
+    ) -> Submission:
+        request = mutations.request_of(lane, call.request)
+        return Submission(request, call.size, decode, attendant=attendant, counts_refusal=False)
+
+    async def _send(self, call: Call, lane: str) -> Answer:
+        answer = await self._relay.exchange(call, holding=True)
+        reply = decode_reply(call.method, answer)
+        fault, collection = self._link.fault_in(reply), self._catalog.known(lane)
+        if fault or call.method not in methods.WRITES:
+            return Answer(answer, fault)
+        makes_keys = collection and collection.schema.auto_id and call.method != "Delete"
+        keys = [*reply.IDs.int_id.data, *reply.IDs.str_id.data] if makes_keys else None
+        return Answer(answer, None, reply.timestamp, keys)
+
+
+def _answer_of(attendant: Attendant) -> Answer:
+    outcome = attendant.outcome
+    if isinstance(outcome, Answer):
+        return outcome
+    if isinstance(outcome, Fault | QueueError):
+        raise outcome
+    raise OutcomeUnknown(f"milvus-queue failed on this call, which may have landed: {outcome!r}")

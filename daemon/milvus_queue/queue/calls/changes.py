@@ -1,0 +1,126 @@
+"""Calls that change collections: fenced off from pending writes, and followed by the catalog."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from milvus_queue.core import records
+from milvus_queue.core.errors import QueueError
+from milvus_queue.core.ops import Op
+from milvus_queue.milvus import methods
+from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.link import Link, decode_reply
+from milvus_queue.queue.advice import Advice
+from milvus_queue.queue.calls.attending import Attending
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.calls.relay import LONGEST_CHANGE_S, Relay, to_the_end
+from milvus_queue.queue.checking import Decoded
+from milvus_queue.queue.keeper import Keeper
+from milvus_queue.queue.owner import Owner
+from milvus_queue.queue.owners import Owners
+from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.store.committer import Committer
+
+# These remove rows, so they are writes in the history.
+_AS_WRITES = {
+    "DropCollection": Op.DROP,
+    "TruncateCollection": Op.TRUNCATE,
+    "DropPartition": Op.TRUNCATE,
+    "DropNamespace": Op.TRUNCATE,
+}
+
+
+class Changes:
+    def __init__(
+        self,
+        committer: Committer,
+        link: Link,
+        catalog: Catalog,
+        owners: Owners,
+        keeper: Keeper,
+        waiting: Waiting,
+        attending: Attending,
+        relay: Relay,
+        advice: Advice,
+    ) -> None:
+        self._committer, self._link, self._catalog = committer, link, catalog
+        self._owners, self._keeper, self._waiting = owners, keeper, waiting
+        self._attending, self._relay, self._advice = attending, relay, advice
+
+    async def serve(self, call: Call) -> bytes:
+        lanes, fenced = call.lanes(), []
+        async with AsyncExitStack() as held:
+            if call.method in methods.FENCED:
+                fenced = await held.enter_async_context(self._fence(call, lanes))
+            elif self._link.server.dialect.changes_one_at_a_time and lanes:
+                await held.enter_async_context(self._owners.of(lanes[0]).turn())
+            # Once sent it is seen through, or the catalog would miss the change.
+            reply = await to_the_end(self._send(call, lanes, fenced))
+        for lane in lanes:
+            self._owners.of(lane).retry_now()
+        return reply
+
+    @asynccontextmanager
+    async def _fence(self, call: Call, lanes: list[str]) -> AsyncIterator[list[Owner]]:
+        """Deliver these collections' pending writes, keep new writes out, and take the turns."""
+        # Writes to a collection that does not exist cannot be waited for.
+        present = [lane for lane in lanes if not self._owners.of(lane).missing]
+        await self._catch_up(call, present)  # most of the backlog, before any writer has to wait
+        async with self._owners.gates_closed(lanes), AsyncExitStack() as turns:
+            await self._committer.settle()
+            await self._catch_up(call, present)
+            owners = [*map(self._owners.named, sorted(set(map(self._catalog.real, present))))]
+            for owner in owners:
+                await owner.until(lambda one: not one.lanes() or one.held, _wait_s(call))
+                await turns.enter_async_context(owner.turn())
+                if owner.lanes():  # an earlier call may still land, on top of the change
+                    raise self._advice.degraded(call.method, owner.lane)
+            yield owners
+
+    async def _catch_up(self, call: Call, lanes: list[str]) -> None:
+        call.seq = self._committer.last
+        for lane in lanes:
+            await self._waiting.catch_up(call.method, lane, _wait_s(call), call.size, call.seq)
+
+    async def _send(self, call: Call, lanes: list[str], fenced: list[Owner]) -> bytes:
+        catalog = self._catalog
+        try:
+            if call.method in _AS_WRITES and fenced and catalog.known(fenced[0].lane):
+                reply = await self._send_as_write(call, fenced[0])
+            else:
+                reply = await self._relay.send(call, holding=True)
+                await self._link.sync()
+            if call.method in methods.REMOVALS | methods.RELEASES and lanes:
+                await self._follow(call, lanes, reply)
+            return reply
+        finally:
+            if not lanes or call.method in ("RenameCollection", "RestoreSnapshot"):
+                self._keeper.sweep_soon()  # it has changed names that are not among `lanes`
+            await self._keeper.changed_in_milvus(lanes)
+
+    async def _send_as_write(self, call: Call, owner: Owner) -> bytes:
+        op = _AS_WRITES[call.method]
+        try:
+            return (await self._attending.now(call, owner, lambda _: Decoded(op, []))).reply
+        except Fault as fault:
+            self._relay.raise_if_repeatable(call, fault)
+            raise
+
+    async def _follow(self, call: Call, lanes: list[str], reply: bytes) -> None:
+        """What is now untrue goes at once, in case Milvus dies before it can be asked again."""
+        catalog = self._catalog
+        if self._link.fault_in(decode_reply(call.method, reply)):
+            return
+        if call.method in methods.REMOVALS:
+            catalog.outdate(lanes[-1:] if "Alias" in call.method else lanes)
+        elif known := catalog.known(lanes[0]):
+            known.loaded = False
+        if call.method == "RenameCollection" and len(set(lanes)) == 2:
+            old, new = lanes
+            self._owners.of(new).landed(0)  # reads of the new name are owed the writes to the old
+            with suppress(QueueError):  # the rename stands, whatever the history says
+                await self._committer.record(records.move(old, new, since=0))
+
+
+def _wait_s(call: Call) -> float:
+    return min(call.patience_s(), LONGEST_CHANGE_S)

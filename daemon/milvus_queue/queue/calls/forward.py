@@ -1,0 +1,65 @@
+"""Calls that change nothing: what each waits for, and which are answered in an outage."""
+
+from milvus_queue.milvus import faults, methods, offline
+from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.link import Link, decode_reply
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.calls.relay import LONGEST_CHANGE_S, Relay
+from milvus_queue.queue.keeper import Keeper
+from milvus_queue.queue.owners import Owners
+from milvus_queue.queue.reads.waiting import Waiting
+
+
+class Forwarding:
+    def __init__(
+        self,
+        link: Link,
+        catalog: Catalog,
+        owners: Owners,
+        keeper: Keeper,
+        waiting: Waiting,
+        relay: Relay,
+    ) -> None:
+        self._link, self._catalog, self._owners = link, catalog, owners
+        self._keeper, self._waiting, self._relay = keeper, waiting, relay
+
+    async def serve(self, call: Call) -> bytes:
+        method = call.method
+        if method in methods.READS and (lane := call.lane()):
+            return await self._read(call, lane)
+        if method in methods.AFTER_WRITES:
+            everything = [owner.lane for owner in self._owners.with_work() if method == "FlushAll"]
+            for name in everything or call.lanes():
+                wait_s = min(call.patience_s(), LONGEST_CHANGE_S)
+                await self._waiting.catch_up(method, name, wait_s, call.size, call.seq)
+        reply = await self._relay.send(call)
+        if method == "DescribeCollection" and not call.opaque and (lane := call.lane()):
+            await self._learn(lane, reply)
+        return reply
+
+    async def _read(self, call: Call, lane: str) -> bytes:
+        waiting, request = self._waiting, call.request
+        if await waiting.prepare(
+            call.method, lane, request, call.patience_s(), call.size, call.seq
+        ):
+            call.payload = request.SerializeToString()
+        return await self._relay.send(call)
+
+    async def _learn(self, lane: str, reply: bytes) -> None:
+        """A client must be able to write in an outage to the collection as it last saw it."""
+        described, known = decode_reply("DescribeCollection", reply), self._catalog.known(lane)
+        if fault := self._link.fault_in(described):
+            news = bool(known) and fault.code in faults.NOT_FOUND
+        else:
+            news = not (known and known.is_described_by(described))
+        if news:
+            await self._keeper.changed_in_milvus([lane])
+
+    def from_catalog(self, call: Call) -> bytes | None:
+        """The reply that the catalog holds for a call that Milvus cannot answer now, if any."""
+        if call.opaque or call.method not in offline.METHODS:
+            return None
+        reply = offline.answer(
+            self._catalog, self._link.server, call.method, call.request, call.database, call.lane()
+        )
+        return None if reply is None else bytes(reply.SerializeToString())

@@ -1,0 +1,79 @@
+"""Holding a call that cannot be served yet, as a connection pooler does.
+
+A call is held until just before its caller's deadline, and only while the trouble is younger than
+`[port] wait`. So a restart, a stall or a failover of Milvus is invisible, and a long outage does
+not make every call slow to fail.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from milvus_queue.core.circuit import backoff_s
+from milvus_queue.core.errors import MilvusAway, Overloaded, QueueFull
+from milvus_queue.core.settings import Live
+from milvus_queue.core.tracebacks import stripped
+from milvus_queue.milvus import proto
+from milvus_queue.milvus.link import Link
+from milvus_queue.queue.admission import WaitingRoom
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.owners import Owners
+from milvus_queue.signals import now
+
+T = TypeVar("T")
+
+NOT_KEPT = "This call was not carried out, and is not queued."
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.02, 1.0
+
+
+class Holding:
+    def __init__(self, link: Link, owners: Owners, room: WaitingRoom, live: Live) -> None:
+        self._link, self._owners, self._room, self._live = link, owners, room, live
+        self.failed_for_outage = 0
+
+    async def until_served(self, call: Call, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Try until `attempt` raises none of the errors which say that it did nothing."""
+        tries = 0
+        while True:
+            try:
+                return await attempt()
+            except (MilvusAway, QueueFull, Overloaded) as error:
+                refusal = type(error)(f"{stripped(error)} {NOT_KEPT}", **vars(error))
+            tries += 1
+            try:
+                worth_trying = await self._wait(call, refusal, tries)
+            except Overloaded as full:
+                raise Overloaded(f"{full}. {refusal}") from None
+            if not worth_trying:
+                self.failed_for_outage += isinstance(refusal, MilvusAway)
+                raise refusal
+
+    async def _wait(self, call: Call, refusal: Exception, tries: int) -> bool:
+        """Returns whether the call should be tried again."""
+        link = self._link
+        if not link.up and not isinstance(refusal, Overloaded):
+            with self._room.place("Milvus", call.size):
+                return await link.changed.until(
+                    lambda: link.up, self._patience_s(call, link.down_at)
+                )
+        lanes = call.lanes() if call.method in proto.METHODS else []
+        owner = next((o for o in map(self._owners.of, lanes) if o.held), None)
+        if not (patience_s := self._patience_s(call, owner.held_since() if owner else now())):
+            return False
+        with self._room.place(owner.lane if owner else "its turn", call.size):
+            if (
+                owner
+                and isinstance(refusal, MilvusAway)
+                and (owner.paused or owner.behind(call.seq))
+            ):
+                return await owner.changed.until(
+                    lambda: not (owner.held and (owner.paused or owner.behind(call.seq))),
+                    patience_s,
+                )
+            delay_s = backoff_s(tries, _FIRST_RETRY_S, _LONGEST_RETRY_S, link.chance())
+            await asyncio.sleep(min(delay_s, patience_s))
+            return delay_s < patience_s
+
+    def _patience_s(self, call: Call, trouble_since: float) -> float:
+        give_up_at = min(trouble_since, call.arrived_at) + self._live.now.port.wait
+        return max(min(give_up_at - now(), call.patience_s()), 0)

@@ -1,0 +1,57 @@
+"""Serving one call: by its kind, and again and again while it is held."""
+
+from functools import partial
+
+from milvus_queue.core.errors import Forbidden, MilvusAway, Overloaded, QueueFull
+from milvus_queue.milvus import methods
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.calls.changes import Changes
+from milvus_queue.queue.calls.forward import Forwarding
+from milvus_queue.queue.calls.holding import Holding
+from milvus_queue.queue.calls.writes import Writes
+from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.queue.refusals import Refusals
+from milvus_queue.store.ledger import Ledger
+
+
+class Calls:
+    def __init__(
+        self,
+        ledger: Ledger,
+        writes: Writes,
+        changes: Changes,
+        forwarding: Forwarding,
+        holding: Holding,
+        waiting: Waiting,
+        refusals: Refusals,
+    ) -> None:
+        self._ledger, self._writes, self._changes = ledger, writes, changes
+        self._forwarding, self._holding, self._waiting = forwarding, holding, waiting
+        self._refusals = refusals
+
+    async def serve(self, call: Call) -> bytes:
+        """Raises `QueueError`, or a `Fault` whose gRPC status is the caller's to have."""
+        call.seq = self._ledger.last
+        try:
+            return await self._holding.until_served(call, partial(self._attempt, call))
+        except (MilvusAway, QueueFull, Overloaded, Forbidden) as error:
+            if call.method in methods.WRITES:
+                self._refusals.note(error, call.request.collection_name)
+            raise
+
+    async def await_milvus(self, call: Call) -> None:
+        """Hold a call that the listener relays itself, such as a stream, until Milvus is there."""
+        attempt = partial(self._waiting.require_milvus, call.method, None)
+        await self._holding.until_served(call, attempt)
+
+    async def _attempt(self, call: Call) -> bytes:
+        if call.method in methods.WRITES:
+            return await self._writes.serve(call)
+        try:
+            await self._waiting.require_milvus(call.method, None)
+            changes = call.method in methods.CHANGES
+            return await (self._changes if changes else self._forwarding).serve(call)
+        except (MilvusAway, Overloaded):
+            if (reply := self._forwarding.from_catalog(call)) is None:
+                raise
+            return reply

@@ -1,0 +1,85 @@
+"""The Python client's reads, which take `MilvusClient`'s arguments and give plain values."""
+
+import asyncio
+from typing import Any
+
+from milvus_queue.core.errors import InvalidRequest, InvalidWrite
+from milvus_queue.milvus import faults
+from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.fields.base import Unsupported
+from milvus_queue.milvus.link import Link
+from milvus_queue.milvus.reads import Read
+from milvus_queue.queue.admission import Admission
+from milvus_queue.queue.advice import Advice
+from milvus_queue.queue.keeper import Keeper
+from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.signals import now
+from milvus_queue.store.ledger import Ledger
+
+_WAIT_SHARE = 0.9  # of a caller's deadline, which leaves time to tell it why
+_CALLERS_MISTAKES = faults.NOT_FOUND | {101, faults.NO_PARTITION, 201}  # 101 and 201: not loaded
+
+
+class ClientReads:
+    def __init__(
+        self,
+        ledger: Ledger,
+        link: Link,
+        catalog: Catalog,
+        keeper: Keeper,
+        waiting: Waiting,
+        admission: Admission,
+        advice: Advice,
+    ) -> None:
+        self._ledger, self._link, self._catalog, self._keeper = ledger, link, catalog, keeper
+        self._waiting, self._admission, self._advice = waiting, admission, advice
+
+    async def collection(self, operation: str, lane: str, *, fresh: bool = False) -> Collection:
+        known = self._catalog.known(lane)
+        try:
+            return known if known and not fresh else await self._keeper.look_up(lane)
+        except Fault as fault:
+            raise self._failure(operation, lane, fault) from None
+
+    async def read(
+        self, operation: str, lane: str, read: Read, timeout_s: float, size: int = 0
+    ) -> list[Any]:
+        """A read that fails on an outdated schema gets one more try."""
+        deadline = now() + timeout_s
+        try:
+            async with asyncio.timeout(timeout_s):
+                await self._waiting.require_milvus(operation, lane)
+                known = await self.collection(operation, lane, fresh=lane in self._catalog.aliases)
+                try:
+                    return await self._read(operation, known, read, deadline, size)
+                except InvalidRequest:
+                    fresh = await self.collection(operation, lane, fresh=True)
+                    if fresh.schema.fingerprint == known.schema.fingerprint:
+                        raise
+                    return await self._read(operation, fresh, read, deadline, size)
+        except TimeoutError:
+            why = f"Milvus gave no result within {timeout_s:.3g} s."
+            raise self._advice.degraded(operation, lane, why) from None
+
+    async def _read(
+        self, operation: str, collection: Collection, read: Read, deadline: float, size: int
+    ) -> list[Any]:
+        lane = collection.lane
+        method, request = read.call(collection)
+        wait_s = (deadline - now()) * _WAIT_SHARE
+        await self._waiting.prepare(operation, lane, request, wait_s, size, self._ledger.last)
+        try:
+            async with self._admission.admit(size):
+                reply = await self._link.call(method, request, max(deadline - now(), 0.001))
+                return read.result(collection, reply)
+        except Fault as fault:
+            raise self._failure(operation, lane, fault) from None
+        except (Unsupported, InvalidWrite) as error:
+            raise InvalidRequest(f"cannot decode {error}; read {lane} through the port") from None
+
+    def _failure(self, operation: str, lane: str, fault: Fault) -> Exception:
+        if fault.may_be_a_rows or fault.code in _CALLERS_MISTAKES:
+            return InvalidRequest(f"Milvus refuses the {operation} on {lane}: {fault.reason}")
+        why = None if self._link.away else f"Milvus gave no result ({fault.reason[:200]})."
+        return self._advice.degraded(operation, lane, why)
