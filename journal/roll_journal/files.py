@@ -5,6 +5,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,6 +25,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def still_named(path: Path, opened: os.stat_result) -> os.stat_result | None:
+    """An open file's present status, or None if `path` no longer leads to that file."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found if os.path.samestat(found, opened) else None
 
 
 def make_directory(path: Path) -> None:
@@ -53,6 +63,12 @@ def draft_of(path: Path) -> Path:
     draft = path.with_name(f".{path.name}.draft")
     draft.unlink(missing_ok=True)
     return draft
+
+
+def broken_name(path: Path) -> Path:
+    """A free name under which to keep a damaged file."""
+    names = (Path(f"{path}.broken{number or ''}") for number in count())
+    return next(name for name in names if not name.exists())
 
 
 def publish(draft: Path, path: Path) -> None:

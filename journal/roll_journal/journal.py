@@ -1,6 +1,6 @@
 """A journal on disk: its directory, its live segment, and when that rolls.
 
-DIRECTORY/segments/   the segments; each begins with a checkpoint
+DIRECTORY/segments/   the segments; each begins with a checkpoint, and the live one has a tail
 DIRECTORY/checkpoint  a copy of the latest checkpoint, which also proves which segment is newest
 DIRECTORY/reserve     disk space that is given up when the disk fills
 DIRECTORY/pid         the last process that wrote
@@ -18,11 +18,12 @@ import lmdb
 
 from roll_journal import commit as codec
 from roll_journal import files
-from roll_journal.commit import Commit, Entry, Gap, Kind, Record
-from roll_journal.cycle import RollCycle, segment_name
-from roll_journal.errors import CommitFailed, Damaged, NoSpace
+from roll_journal.commit import Commit, Encoded, Entry, Gap, Kind, Record
+from roll_journal.cycle import RollCycle, parse_name, segment_name
+from roll_journal.errors import CommitFailed, Damaged, JournalError, NoSpace
 from roll_journal.segment import Segment
 from roll_journal.shelf import Shelf
+from roll_journal.tail import scan, tail_of
 from roll_journal.writer import LiveSegment
 
 SEGMENT_BYTES = 1 << 30
@@ -55,7 +56,9 @@ class Journal:
     """An append-only log of opaque records, for one process at a time.
 
     Call `replay` and read it to its end, then `append`, with a `roll` first whenever one is `due`.
-    `append` may run on another thread while this one reads; nothing else may overlap.
+
+    One `append` or `roll` at a time may run on another thread, while the thread that started it
+    calls `read`, `records` or `missing`. `prepare` may run on any thread. Nothing else may overlap.
     """
 
     durable = True
@@ -80,6 +83,7 @@ class Journal:
         self._period = 0  # the live segment's, counted from the epoch
         self._last_time = 0.0
         self._reserve_owed = 0  # bytes that the reserve lacks
+        self._unsure = False  # a failed append may have reached the disk
 
     # Reading
 
@@ -132,6 +136,13 @@ class Journal:
         """Raises `Damaged` if it is gone. Without `body`, that may come back empty."""
         return self.shelf.read(seq, body)
 
+    def prepare(self, seq: int) -> None:
+        """Do the slow part of the first `read` from the sealed segment that holds `seq`."""
+        segment = self.shelf.find(seq)
+        if segment and segment.seal():
+            with suppress(Damaged):  # the read reports it
+                segment.check_structure()
+
     def records(self, start: int) -> Iterator[Record | Gap]:
         return self.shelf.records(start)
 
@@ -150,15 +161,35 @@ class Journal:
             newest.close()
             self._live = LiveSegment(newest.path)
             self.shelf.put(self._live)
+            if has_tail := self._live.has_tail():
+                # After a kill, the last commit that the replay saw may not have been synced.
+                files.sync(tail_of(newest.path))
             now = self.clock()
             # Unless the copy names this segment, its removal would go unnoticed; a roll mends that.
             copy = _checkpoint_copy(self.directory)
             named = copy and copy[0].first == newest.first
-            current = named and newest.period == self.cycle.period(now)
+            current = named and has_tail and newest.period == self.cycle.period(now)
             self._period = int(now // self.cycle.seconds) if current else -1
         for draft in self.shelf.directories[0].glob(".*.draft"):
             draft.unlink()
+        self._clear_stray_tails()
         self._keep_reserve()
+
+    def _clear_stray_tails(self) -> None:
+        """A crash can leave a tail beside a sealed segment, or beside none."""
+        for path in self.shelf.directories[0].glob("*.tail"):
+            if not parse_name(owner := path.with_suffix(".lmdb")):
+                continue
+            segment = Segment(owner)
+            if segment.seal():
+                files.sync(owner)
+                path.unlink()
+            elif owner.exists():
+                continue
+            elif scan(path, segment.first).commits:
+                path.rename(files.broken_name(path))  # all that is left of a removed segment
+            else:
+                path.unlink()
 
     def due(self) -> bool:
         live = self._live
@@ -192,6 +223,7 @@ class Journal:
         segment = LiveSegment(path, draft=True)
         published = False
         try:
+            segment.start_tail()
             segment.append(self.end, value)
             with files.replacing(self.directory / "checkpoint") as copy:
                 copy.write(value)
@@ -206,6 +238,7 @@ class Journal:
             if not published:
                 segment.abandon()
                 path.unlink(missing_ok=True)  # nothing but its checkpoint is in it
+                tail_of(path).unlink(missing_ok=True)
         self._live = segment
         self.shelf.put(segment)
         self.end += 1
@@ -224,11 +257,17 @@ class Journal:
         live, first, now = self._live, self.end, self.clock()
         if live is None:
             raise NoSpace(f"{self.directory} has no live segment; roll first")
+        if not entries:
+            raise ValueError("a commit needs at least one record")
         end = first + len(entries)
-        value = codec.encode(first, end, now, Kind.RECORDS, entries)
-        self._using_reserve(lambda: live.append(first, value))
-        if live.unlinked:
-            raise CommitFailed(f"{live.path} was removed while it was the live segment")
+        commit = Encoded(first, end, codec.encode(first, end, now, Kind.RECORDS, entries))
+        try:
+            self._using_reserve(lambda: live.append_records(commit))
+            if path := live.displaced:
+                raise CommitFailed(f"{path} was removed while its segment was live")
+        except CommitFailed:
+            self._unsure = True
+            raise
         self.end, self._last_time = end, now
         return Commit(first, end, now, Kind.RECORDS, [head for head, _ in entries])
 
@@ -237,21 +276,19 @@ class Journal:
         if self._live is None:
             return []
         try:
-            if self._live.unlinked:
-                self._live.restore()
-            else:
-                self._live.reopen()
-                files.sync(self._live.path)
-            return list(self._commits_from(self.end, None))
+            self._live.recover()
+            found = list(self._commits_from(self.end, None))
         except (OSError, lmdb.Error) as error:
             raise CommitFailed(f"cannot reopen {self._live.path}: {error}") from None
+        self._unsure = False
+        return found
 
     def rescan(self) -> bool:
         """Notice removed segments. Returns whether the live one was, and has been put back."""
         live = self._live
-        removed = live is not None and live.unlinked
+        removed = bool(live and live.displaced)
         if live and removed:
-            live.restore()
+            live.recover()
         self.shelf.rescan()
         if live:
             self.shelf.put(live)
@@ -260,16 +297,17 @@ class Journal:
     def _seal(self) -> None:
         if (live := self._live) is None:
             return
-        if live.unlinked:
-            live.restore()
+        if self._unsure:
+            raise CommitFailed(f"cannot seal {live.path} before a failed commit is reread")
+        if live.displaced:
+            live.recover()
+        live.empty_tail()  # if this fails, the segment is still live
         self._live = None
         try:
             live.write_seal(self.end, self._last_time)
+            live.trust()
         finally:
             live.abandon()
-            sealed = Segment(live.path)
-            self.shelf.put(sealed)
-        sealed.trust()
 
     def close(self, checkpoint: bytes | None = None) -> None:
         """With a checkpoint, seal the live segment, so that the next start replays nothing."""
@@ -279,7 +317,7 @@ class Journal:
                 entry = (self.identity, checkpoint)
                 with files.replacing(self.directory / "checkpoint") as copy:
                     copy.write(codec.encode(self.end, self.end, self.clock(), Kind.SEAL, [entry]))
-        except (OSError, lmdb.Error):
+        except (OSError, lmdb.Error, JournalError):
             pass  # every record is already synced; the next start replays them instead
         finally:
             if self._live:

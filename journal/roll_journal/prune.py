@@ -8,6 +8,7 @@ from roll_journal import files
 from roll_journal.errors import Damaged, JournalError
 from roll_journal.salvage import verify
 from roll_journal.segment import Segment
+from roll_journal.tail import tail_of
 
 
 def archive(path: Path, directory: Path) -> None:
@@ -29,4 +30,5 @@ def archive(path: Path, directory: Path) -> None:
 
 def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
+    tail_of(path).unlink(missing_ok=True)  # a crash may have left it
     files.sync(path.parent)

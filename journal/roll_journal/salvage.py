@@ -1,14 +1,15 @@
 """Checking a segment in full, and rebuilding a damaged one from what is still sound."""
 
+import heapq
 import mmap
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 from roll_journal import commit as codec
+from roll_journal import files, tail
 from roll_journal.commit import Commit, Gap, Kind
 from roll_journal.errors import Damaged, UnknownFormat
 from roll_journal.journal import beyond
@@ -44,7 +45,7 @@ def salvage(segment: Segment, following: int | None) -> tuple[list[Gap], Path]:
     lost = []
     seq, time = segment.first, 0.0
     try:
-        for commit, value in _sound_commits(segment.path, segment.first, end):
+        for commit, value in _survivors(segment, end):
             if commit.first > seq:
                 lost.append(_fill(rebuilt, seq, commit.first, time))
             if commit.first >= seq:
@@ -53,10 +54,12 @@ def salvage(segment: Segment, following: int | None) -> tuple[list[Gap], Path]:
         if seq < end:
             lost.append(_fill(rebuilt, seq, end, time))
         rebuilt.write_seal(end, time)
-        names = (Path(f"{segment.path}.broken{number or ''}") for number in count())
-        original = next(name for name in names if not name.exists())
+        original = files.broken_name(segment.path)
         os.link(segment.path, original)
+        if (its_tail := tail.tail_of(segment.path)).exists():
+            os.link(its_tail, files.broken_name(its_tail))
         rebuilt.publish()
+        its_tail.unlink(missing_ok=True)
     finally:
         rebuilt.abandon()
     return lost, original
@@ -76,12 +79,23 @@ def _fill(segment: LiveSegment, first: int, end: int, time: float) -> Gap:
     return Gap(first, end - 1)
 
 
+def _survivors(segment: Segment, end: int) -> Iterator[tuple[Commit, bytes]]:
+    """The sound commits of the file and the tail, in order. Where both have one, the file leads."""
+    in_tail = tail.scan(tail.tail_of(segment.path), segment.first).commits
+    values = (commit.value for _, commit in sorted(in_tail.items()) if commit.end <= end)
+    return heapq.merge(
+        _sound_commits(segment.path, segment.first, end),
+        ((codec.decode(value), value) for value in values),
+        key=lambda found: found[0].first,
+    )
+
+
 def _sound_commits(path: Path, first: int, end: int) -> Iterator[tuple[Commit, bytes]]:
     """Find commits by their magic, since LMDB's own pages are what cannot be trusted."""
     if path.stat().st_size == 0:
         return
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-        found: dict[int, tuple[tuple[float, int], Commit, int, int]] = {}
+        found: dict[int, tuple[tuple[float, int, int], Commit, int, int]] = {}
         start = data.find(codec.MAGIC)
         while start >= 0:
             step = 1
@@ -90,7 +104,7 @@ def _sound_commits(path: Path, first: int, end: int) -> Iterator[tuple[Commit, b
                 if commit.kind != Kind.SEAL and first <= commit.first < commit.end <= end:
                     size = codec.offsets(value, commit)[-1]
                     # Freed pages hold copies, and attempts that failed before the one that counts.
-                    merit = commit.time, (sound := _sound_bodies(value, commit))
+                    merit = commit.time, commit.end, (sound := _sound_bodies(value, commit))
                     if commit.first not in found or found[commit.first][0] <= merit:
                         found[commit.first] = merit, Commit(*commit[:4]), start, size
                     # Other commits may have been written over the end of a stale copy.

@@ -2,92 +2,138 @@
 
 import os
 import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import lmdb
 
 from roll_journal import commit as codec
 from roll_journal import files
-from roll_journal.commit import Kind
+from roll_journal.commit import Commit, Encoded, Kind
 from roll_journal.errors import CommitFailed, NoSpace
 from roll_journal.segment import SEAL_BYTES, Segment, key, open_environment
+from roll_journal.tail import Tail, tail_of
 
-_TREE_BYTES = 128 << 10  # more than the tree pages that one commit can add
+_TREE_BYTES = 128 << 10  # more than the tree pages that one transaction can add
 _AHEAD_BYTES = (1 << 20, 32 << 20)  # least and most to allocate ahead of use
-_SMALL_BYTES, _ZEROS_BYTES = 128 << 10, 512 << 10
 
 
 class LiveSegment(Segment):
-    """Appends to one segment, and reads from it through the same LMDB environment."""
+    """Appends to one segment, and reads from it. After `abandon` it reads like any other.
+
+    A small commit goes to the tail. One that the tail does not take goes to LMDB, and brings the
+    tail's commits along in the same transaction. The first commit after a restart or a failure
+    always goes to LMDB, which outdates whatever an unfinished write left in the tail.
+    """
 
     def __init__(self, path: Path, *, draft: bool = False, sync: bool = True) -> None:
         super().__init__(path)
         self._sync = sync
         self._draft = files.draft_of(path) if draft else None
         self._file = files.open_private(self._draft or path)
-        self.used_bytes = 0
+        self._tail: Tail | None = None
+        self._stored_bytes = self._tail_bytes = 0
         try:
             if draft:
                 # LMDB wants an empty file, and may report a full disk as any other I/O error.
                 self._allocate(_TREE_BYTES)
                 self._file.truncate(0)
-            self._open()
+            self._open_for_writing()
+            if not draft and self.has_tail():
+                self._load_tail()
+                self._tail_bytes = sum(len(commit.value) for commit in self._in_tail)
+                self._tail = Tail(tail_of(path), self.first)
         except BaseException:
             self.abandon()
             raise
 
-    def _open(self) -> None:
+    def _open_for_writing(self) -> None:
         self._opened = os.fstat(self._file.fileno())
-        self._allocated, self._written = self._opened.st_size, 0
+        self._allocated = self._opened.st_size
         self._writable = self._environment = open_environment(
             self._draft or self.path, readonly=False, sync=self._sync
         )
         self._page_size = self._writable.stat()["psize"]
         self._measure()
 
+    def start_tail(self) -> None:
+        """A segment needs this before it is published, unless it is sealed first."""
+        tail = Tail.create(tail_of(self.path), self.first)
+        if self._tail:
+            self._tail.close()
+        self._tail = tail
+
+    @property
+    def used_bytes(self) -> int:
+        return self._stored_bytes + self._tail_bytes
+
     def _measure(self) -> None:
-        self.used_bytes = (self._writable.info()["last_pgno"] + 1) * self._page_size
+        self._stored_bytes = (self._writable.info()["last_pgno"] + 1) * self._page_size
+
+    def _scan(self, seq: int) -> Iterator[Commit]:
+        """A file that may change is read through LMDB alone."""
+        return super()._scan(seq) if self._file.closed else iter(())
 
     def make_room(self, size: int) -> None:
-        """Claim disk space first: a full disk is then a plain refusal, and syncs are faster."""
-        needed = self.used_bytes + size + _TREE_BYTES
+        """Claim LMDB's space first, for the tail's commits too. A full disk is then a refusal."""
+        needed = self.used_bytes + len(self._in_tail) * self._page_size + size + _TREE_BYTES
         if needed > self._allocated:
             least, most = _AHEAD_BYTES
             try:
                 self._allocate(needed + min(max(self.used_bytes, least), most))
             except NoSpace:
                 # A failed allocation keeps what it did get, which may be all that was left.
-                self._allocated = max(self._allocated, self.used_bytes)
+                self._allocated = max(self._allocated, self._stored_bytes)
                 os.ftruncate(self._file.fileno(), self._allocated)
                 self._allocate(needed)
 
     def _allocate(self, size: int) -> None:
         try:
-            os.posix_fallocate(self._file.fileno(), self.used_bytes, size - self.used_bytes)
+            os.posix_fallocate(self._file.fileno(), self._stored_bytes, size - self._stored_bytes)
         except OSError as error:
             raise files.failure(f"cannot grow {self.path}", error) from None
         self._allocated = size
 
-    def _write_ahead(self, size: int) -> None:
-        """A sync into blocks that were written before needs no commit of the file system's own.
-
-        That matters to small commits. For large ones it would only double the bytes written.
-        """
-        if size < _SMALL_BYTES and self._written < self.used_bytes + 2 * _SMALL_BYTES:
-            start = max(self._written, self.used_bytes)
-            zeros = bytes(min(_ZEROS_BYTES, self._allocated - start))
-            self._written = start + os.pwrite(self._file.fileno(), zeros, start)
-
     def append(self, first: int, value: bytes) -> None:
+        """Write a commit of any kind to LMDB, after those that are in the tail."""
         self.make_room(len(value))
+        self._store(self._in_tail, (first, value))
+
+    def append_records(self, commit: Encoded) -> None:
+        if not (self._tail and self._tail.takes(commit)):
+            self.append(commit.first, commit.value)
+            return
+        self.make_room(len(commit.value))
         try:
-            self._write_ahead(len(value))
+            self._tail.append(commit)
+        except OSError as error:
+            raise CommitFailed(f"cannot commit to {self._tail.path}: {error}") from None
+        finally:
+            # A write that failed may be on the disk all the same, so `recover` completes it.
+            self._in_tail.append(commit)
+            self._tail_bytes += len(commit.value)
+
+    def empty_tail(self) -> None:
+        """Move the tail's commits to LMDB."""
+        if self._in_tail:
+            self.make_room(0)
+            self._store(self._in_tail)
+
+    def _store(self, from_tail: Sequence[Encoded], *more: tuple[int, bytes]) -> None:
+        merged = [(commit.first, commit.value) for commit in codec.merge(from_tail)]
+        if self._tail:
+            self._tail.pause()
+        try:
             with self._writable.begin(write=True) as transaction:
-                if not transaction.put(key(first), value, append=True):
-                    raise CommitFailed(f"{self.path} already holds record {first}")
+                for first, value in (*merged, *more):
+                    if not transaction.put(key(first), value, append=True):
+                        raise CommitFailed(f"{self.path} already holds record {first}")
         except (lmdb.Error, OSError) as error:
             raise CommitFailed(f"cannot commit to {self.path}: {error}") from None
+        self._in_tail, self._tail_bytes = [], 0
         self._measure()
+        if self._tail:
+            self._tail.rewind()
 
     def publish(self) -> None:
         if self._draft:
@@ -95,40 +141,63 @@ class LiveSegment(Segment):
             self._draft = None
 
     @property
-    def unlinked(self) -> bool:
-        """Whether its name no longer leads to this file: it was removed, moved or replaced."""
-        try:
-            return not os.path.samestat(self.path.stat(), self._opened)
-        except FileNotFoundError:
-            return True
+    def displaced(self) -> Path | None:
+        """Its file or its tail, if that was removed, moved or replaced."""
+        if not files.still_named(self.path, self._opened):
+            return self.path
+        return self._tail.path if self._tail and self._tail.displaced else None
 
-    def restore(self) -> None:
-        """Put the file back under its name. LMDB would go on committing to an unlinked one."""
+    def recover(self) -> None:
+        """After a failed commit, or when displaced: get every commit into LMDB, under its name."""
+        with self._reading:
+            if not files.still_named(self.path, self._opened):
+                self._put_back()
+            self._reopen()
+        files.sync(self.path)
+        self.empty_tail()
+        if self._tail and self._tail.displaced:
+            self.start_tail()
+
+    def _put_back(self) -> None:
+        """LMDB would go on committing to a file that has lost its name."""
         files.make_directory(self.path.parent)
         with files.replacing(self.path) as copy:
             self._file.seek(0)
             shutil.copyfileobj(self._file, copy)
         self._file.close()
         self._file = files.open_private(self.path)
-        self.reopen()
 
-    def reopen(self) -> None:
-        """After a failed commit, only a fresh environment shows what reached the file."""
+    def _reopen(self) -> None:
+        """After a failed transaction, only a fresh environment shows what reached the file."""
+        in_tail = self._in_tail
         super().close()
-        self._open()
+        self._in_tail = in_tail
+        self._open_for_writing()
+        end = self._last_stored().end
+        self._in_tail = [commit for commit in in_tail if commit.first >= end]
+        self._tail_bytes = sum(len(commit.value) for commit in self._in_tail)
 
     def write_seal(self, end: int, time: float) -> None:
+        """The seal says that LMDB has every commit, so the tail goes."""
+        self.empty_tail()
         seal = codec.encode(self.first, end, time, Kind.SEAL).ljust(SEAL_BYTES, b"\0")
-        os.pwrite(self._file.fileno(), seal, self.used_bytes)
-        self._allocated = self.used_bytes + SEAL_BYTES
+        os.pwrite(self._file.fileno(), seal, self._stored_bytes)
+        self._allocated = self._stored_bytes + SEAL_BYTES
         os.ftruncate(self._file.fileno(), self._allocated)
         os.fsync(self._file.fileno())
+        if self._tail:
+            self._tail.path.unlink(missing_ok=True)
+            files.sync(self.path.parent)
 
     def close(self) -> None:
         """Readers share this object, so it stays open until `abandon`."""
+        if self._file.closed:
+            super().close()
 
     def abandon(self) -> None:
-        super().close()
         self._file.close()
+        self.close()
+        if self._tail:
+            self._tail.close()
         if self._draft:
             self._draft.unlink(missing_ok=True)

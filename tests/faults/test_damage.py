@@ -132,7 +132,7 @@ def test_a_lost_checkpoint_and_catalog_cost_nothing(daemon, standin):
 
 
 def test_a_later_format_is_refused_untouched_even_by_repair(daemon, monkeypatch):
-    monkeypatch.setattr(roll_journal.commit, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(roll_journal.commit, "FORMAT_VERSION", 3)
     three_segments(daemon)
     before = contents(daemon.dir / "segments"), (daemon.dir / "checkpoint").read_bytes()
     code, reason = refusal(daemon)

@@ -57,6 +57,16 @@ def segments(directory):
     return sorted((directory / "segments").glob("*.lmdb"), key=lambda path: path.name[14:])
 
 
+def tails(directory):
+    return sorted((directory / "segments").glob("*.tail"))
+
+
+def overwrite(path, place, data):
+    with path.open("r+b") as file:
+        file.seek(place)
+        file.write(data)
+
+
 def contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
@@ -69,5 +79,4 @@ def flip(path, place, mask=0xFF):
     else:
         assert place in data
         data = data.replace(place, bytes([place[0] ^ mask]) + place[1:])
-    with path.open("r+b") as file:
-        file.write(data)
+    overwrite(path, 0, data)

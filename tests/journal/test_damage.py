@@ -8,22 +8,35 @@ from contextlib import closing
 import pytest
 
 import roll_journal.commit
+import roll_journal.tail
 from roll_journal import Damaged, Gap, Journal, JournalError, Segment, Shelf, UnknownFormat, prune
 from roll_journal.commit import Kind, encode
 from roll_journal.salvage import salvage, verify
+from roll_journal.tail import tail_of
 from roll_journal.writer import LiveSegment
-from tests.journal.helpers import bodies, contents, flip, replayed, segments, start, write
+from tests.journal.helpers import (
+    bodies,
+    contents,
+    flip,
+    overwrite,
+    replayed,
+    segments,
+    start,
+    write,
+)
 
 PAGE = os.sysconf("SC_PAGESIZE")
 
 
 @pytest.fixture
-def written(journal, clock):
+def written(journal, clock, monkeypatch):
     """Sequence numbers and bodies in a sealed segment and an unsealed one, with branch pages."""
+    monkeypatch.setattr(roll_journal.commit, "MERGED_RECORDS", 3)
+    monkeypatch.setattr(roll_journal.tail, "TAIL_BYTES", 64 << 10)
     chance, found = random.Random(1), {}
     for _ in range(2):
         clock.now += 1800
-        for _ in range(22):
+        for _ in range(30):
             sizes = chance.choices([0, 30, 700, 5000], [2, 6, 6, 1], k=chance.randint(1, 3))
             commit = [*map(chance.randbytes, sizes)]
             found.update(zip(write(journal, *commit), commit, strict=True))
@@ -73,6 +86,8 @@ def sweep(tmp_path, written, which, harms, most):
     for harm, *arguments in harms(source.read_bytes()):
         (copy := tmp_path / "copy").mkdir()
         path = shutil.copy(source, copy / source.name)
+        if tail_of(source).exists():
+            shutil.copy(tail_of(source), copy)
         harm(path, *arguments)
         try:
             cost = check_read_or_salvaged(path, own)
@@ -113,28 +128,27 @@ def test_a_flipped_bit_anywhere_costs_at_most_one_commit(tmp_path, written, whic
 )
 @pytest.mark.parametrize("more", [0, 1, 2, 3])
 @pytest.mark.timeout(1800)
-def test_a_flipped_bit_in_a_meta_page_never_drops_the_last_commit(journal, tmp_path, more, offsets):
+def test_a_flipped_bit_in_a_meta_page_never_drops_the_last_commit(
+    journal, tmp_path, monkeypatch, more, offsets
+):
+    monkeypatch.setattr(roll_journal.tail, "TAIL_BYTES", 0)  # so that LMDB has the only copy
     written = {write(journal, b"%d" % n)[0]: b"%d" % n for n in range(4 + more)}
     used = journal.live.used_bytes
     journal.close()
     [path] = segments(tmp_path)
-    sound = path.read_bytes()[:used]
+    sound, its_tail = path.read_bytes()[:used], tail_of(path).read_bytes()
     for place in (page + offset for page in (0, PAGE) for offset in offsets):
         for bit in (1, 2, 4) if len(offsets) < 10 else (1, 2, 4, 8, 16, 32, 64, 128):
             for old in path.parent.iterdir():
                 old.unlink()
             path.write_bytes(sound)
+            tail_of(path).write_bytes(its_tail)
             flip(path, place, bit)
             assert check_read_or_salvaged(path, written) == 0, (place, bit)
 
 
 @SEALED_OR_NOT
 def test_a_truncated_or_overwritten_segment_names_what_it_lost(tmp_path, written, which):
-    def overwrite(path, place, data):
-        with path.open("r+b") as file:
-            file.seek(place)
-            file.write(data)
-
     def harms(data):
         chance = random.Random(2)
         for place in range(0, len(data), PAGE):
@@ -149,7 +163,7 @@ def test_a_truncated_or_overwritten_segment_names_what_it_lost(tmp_path, written
 
 def test_a_damaged_body_costs_one_record_and_needs_no_salvage(journal, tmp_path):
     seqs = write(journal, b"first", b"second", b"third")
-    journal.close()
+    journal.close(b"state")
     [path] = segments(tmp_path)
     flip(path, b"second")
     assert verify(Segment(path))[1:] == ([seqs[1]], None)
@@ -176,11 +190,11 @@ def test_the_loss_of_the_newest_segment_is_noticed(tmp_path, written):
 
 def test_a_later_format_is_refused_and_left_untouched(tmp_path, clock, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(roll_journal.commit, "FORMAT_VERSION", 2)
+        patch.setattr(roll_journal.commit, "FORMAT_VERSION", 3)
         with closing(start(tmp_path, clock)) as journal:
             write(journal, b"a")
     before = contents(tmp_path)
-    with pytest.raises(UnknownFormat, match="version 2"):
+    with pytest.raises(UnknownFormat, match="version 3"):
         start(tmp_path, clock)
     with pytest.raises(UnknownFormat):
         verify(Segment(segments(tmp_path)[0]))

@@ -2,12 +2,13 @@
 
 import os
 import resource
+import shutil
 from pathlib import Path
 
 import pytest
 
 import roll_journal.journal
-from roll_journal import CommitFailed, Gap, Journal, Locked, RollCycle, Shelf, files, prune
+from roll_journal import CommitFailed, Gap, Journal, Locked, RollCycle, Shelf, files, prune, tail
 from tests.journal.helpers import bodies, contents, flip, replayed, segments, write
 
 
@@ -144,7 +145,7 @@ def test_no_append_succeeds_into_a_live_segment_that_lost_its_name(journals, tmp
     [live] = segments(tmp_path)
     live.rename(tmp_path / "elsewhere") if how == "moved" else live.unlink()
     if "directory" in how:
-        live.parent.rmdir()
+        shutil.rmtree(live.parent)
     with pytest.raises(CommitFailed, match="was removed"):
         write(journal, b"b")
     assert len(journal.reread()) == 1
@@ -161,7 +162,7 @@ def test_a_second_opener_is_refused_whatever_files_are_removed(journal, tmp_path
         Journal(tmp_path, readonly=True)
 
 
-@pytest.mark.parametrize("failing", range(6))
+@pytest.mark.parametrize("failing", range(9))
 @pytest.mark.parametrize("then", ["go on", "crash"])
 def test_a_roll_whose_sync_fails_loses_nothing(journals, clock, monkeypatch, failing, then):
     journal = journals()
@@ -197,8 +198,10 @@ def test_a_roll_syncs_the_new_name_before_any_record_depends_on_it(journal, tmp_
 
 @pytest.mark.parametrize("rolls", [300, pytest.param(2000, marks=pytest.mark.soak)])
 def test_rolls_stay_within_256_descriptors_and_pruning_frees_the_space(
-    journal, clock, tmp_path, rolls
+    journal, clock, tmp_path, monkeypatch, rolls
 ):
+    monkeypatch.setattr(tail, "TAIL_BYTES", 32 << 10)
+
     def mapped():
         return Path("/proc/self/maps").read_text().count(str(tmp_path))
 
