@@ -12,7 +12,7 @@ import pytest
 
 from roll_journal import Damaged, Gap, Journal, JournalError
 from tests.faults.load import Load
-from tests.journal.helpers import Clock, bodies, replayed, start, write
+from tests.journal.helpers import Clock, bodies, flip, replayed, start, tails, write
 from tests.support.samples import memory
 from tests.support.server import Server
 from tests.support.waiting import wait_until
@@ -153,6 +153,22 @@ def test_control_a_power_cut_is_fatal_when_the_embedded_milvus_is_not_synced(dis
     trial.crash()
     assert daemon.start().status()["counters"]["delivered"] == 1
     assert trial.rows() == []
+
+
+def test_a_power_cut_and_then_a_flipped_bit_in_the_last_commit_lose_nothing(disk):
+    """The mark that says the last commit was acknowledged is lost in the cut."""
+    clock, written = Clock(), []
+    for commits in (3, 300):  # the second time, the tail has been written over
+        with closing(start(disk.path / "state", clock)) as journal:
+            for _ in range(commits):
+                written.append(b"body %05d" % len(written))
+                write(journal, written[-1])
+            disk.cut_power()
+        disk.reboot()
+        [tail] = tails(disk.path / "state")
+        flip(tail, tail.read_bytes().index(written[-1]), 1)
+        with closing(start(disk.path / "state", clock)) as journal:
+            assert bodies(journal) == written
 
 
 def test_a_power_cut_at_any_step_of_a_roll_or_a_close_loses_nothing(disk, monkeypatch):

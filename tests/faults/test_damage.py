@@ -12,6 +12,7 @@ import roll_journal.commit
 from milvus_queue import OutcomeUnknown
 from milvus_queue.core import records
 from milvus_queue.core.ops import Op, Write
+from roll_journal.tail import tail_of
 from tests.faults.journals import make_journal, upsert
 from tests.journal.helpers import contents, flip, segments
 from tests.support.samples import memory
@@ -51,7 +52,8 @@ def three_segments(daemon):
 HARMS = {
     "a missing segment": (lambda paths: paths[1].unlink(), "abef"),
     "the newest missing": (lambda paths: paths[2].unlink(), "abcd"),
-    "the newest truncated": (lambda paths: os.truncate(paths[2], 5000), "abcd"),
+    "the newest truncated": (lambda paths: os.truncate(paths[2], 5000), "abcdef"),
+    "the tail missing": (lambda paths: tail_of(paths[2]).unlink(), "abcd"),
     "an empty segment": (lambda paths: os.truncate(paths[0], 0), "cdef"),
     "a flipped meta page": (lambda paths: flip(paths[1], 16), "abcdef"),
     "an empty next segment": (
@@ -116,7 +118,7 @@ def test_damaged_and_invalid_bodies_become_dead_letters_between_good_writes(daem
     wrong = [{"items": []}, {"items": [7]}, {"vectors": 3}, {"partition": [1]}, {"op": 9}]
     invalid = [b"\xc1", msgpack.packb([1, 2]), *(good._replace(**how).pack() for how in wrong)]
     entries = [upsert("x", text="soon to rot"), *(upsert("x", body) for body in invalid)]
-    make_journal(daemon, [upsert("a"), *entries, upsert("b")])
+    make_journal(daemon, [upsert("a"), *entries, upsert("b")], [])
     flip(segments(daemon.dir)[0], b"soon to rot")
     assert "record 4 " in report(daemon, "verify", code=1)["problems"][0]
     assert delivered(daemon, standin) == "ab"

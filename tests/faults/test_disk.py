@@ -3,13 +3,15 @@
 import json
 import os
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
 from milvus_queue import OutcomeUnknown, QueueFull
 from milvus_queue.client.protocol import Call
+from roll_journal import NoSpace
 from tests.faults.journals import make_journal, upsert
+from tests.journal.helpers import Clock, bodies, start, tails, write
 from tests.support.samples import memory
 from tests.support.waiting import wait_until
 
@@ -77,6 +79,24 @@ def test_a_daemon_starts_on_a_full_disk_drains_and_resumes(disk, daemons, standi
     daemon.wait_drained()
     assert [*standin.by_key("memories")] == ["a", "b"]
     assert "Traceback" not in daemon.log_text()
+
+
+@pytest.mark.parametrize("disk", [16], indirect=True)
+def test_on_a_full_disk_all_that_the_tail_took_still_fits_in_its_segment(disk):
+    journal, written = start(disk.path / "state", Clock()), []
+    write(journal, b"first")
+    disk.fill()
+    with closing(journal):
+        with pytest.raises(NoSpace):
+            for number in range(100_000):
+                commit = [b"%d" % number * 300] * (number % 5 + 1)
+                write(journal, *commit)
+                written += commit
+        disk.fill()
+        journal.close(b"state")
+    assert tails(journal.directory) == []
+    with closing(start(journal.directory, Clock())) as journal:
+        assert bodies(journal) == [b"first", *written]
 
 
 def test_prune_frees_a_full_disk_with_the_daemon_down(disk, daemons, standin):
