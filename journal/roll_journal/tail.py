@@ -101,15 +101,11 @@ class Tail:
     @classmethod
     def create(cls, path: Path, segment_first: int) -> "Tail":
         """On a disk that is nearly full the tail is short, and more commits go to LMDB."""
-        size = min(TAIL_BYTES, shutil.disk_usage(path.parent).free // 32)
-        blocks = range(max(size, _FRAMES_AT) // BLOCK_BYTES)
-        header = _HEADER.pack(secrets.randbits(64), len(blocks) * BLOCK_BYTES)
+        size = max(min(TAIL_BYTES, shutil.disk_usage(path.parent).free // 32), _FRAMES_AT)
+        header = _frame(_HEADER.pack(secrets.randbits(64), size), segment_first)
         with files.replacing(path) as file:
-            # A sync into blocks that were written before needs no commit of the file system's
-            # own. They are written singly so that the kernel caches, and later syncs, them singly.
-            for block in blocks:
-                file.write(_frame(header, segment_first) if block < 2 else bytes(BLOCK_BYTES))
-                file.flush()
+            # A sync into blocks that were written before needs no commit of the file system's own.
+            file.write((2 * header).ljust(size, b"\0"))
         return cls(path, segment_first)
 
     def takes(self, commit: Encoded) -> bool:
