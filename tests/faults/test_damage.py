@@ -154,6 +154,19 @@ def test_replay_verify_and_a_needless_repair_change_nothing_and_call_nothing(dae
     assert (contents(daemon.dir), standin.calls) == (before, [])
 
 
+def test_with_the_daemon_down_every_command_sees_the_tail(daemon, tmp_path):
+    delivery = records.end("memories", 4), b""
+    make_journal(daemon, [upsert("a"), upsert("b", text="in the tail alone"), delivery])
+    [segment] = segments(daemon.dir)
+    assert b"in the tail alone" not in segment.read_bytes()
+    assert report(daemon, "verify")["records"] == report(daemon, "segments")[0]["last"] == 5
+    assert "in the tail alone" in daemon.cli("export").stdout
+    pruned = report(daemon, "prune", "--keep-size", "0B", "--archive", tmp_path / "archive")
+    assert pruned["removed"] == [segment.name]
+    assert b"in the tail alone" in (tmp_path / "archive" / segment.name).read_bytes()
+    assert not any(b"in the tail alone" in data for data in contents(daemon.dir).values())
+
+
 def test_verifying_a_directory_with_no_segments_is_not_a_pass(daemon, tmp_path):
     assert daemon.cli("verify", "--from", tmp_path).returncode == os.EX_NOINPUT
 
