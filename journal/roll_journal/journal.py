@@ -7,7 +7,6 @@ DIRECTORY/pid         the last process that wrote
 """
 
 import os
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,12 +18,13 @@ import lmdb
 from roll_journal import commit as codec
 from roll_journal import files
 from roll_journal.commit import Commit, Encoded, Entry, Gap, Kind, Record
-from roll_journal.cycle import RollCycle, parse_name, segment_name
+from roll_journal.cycle import RollCycle, segment_name
 from roll_journal.errors import CommitFailed, Damaged, JournalError, NoSpace
+from roll_journal.reserve import Reserve
 from roll_journal.segment import Segment
 from roll_journal.shelf import Shelf
-from roll_journal.tail import scan, tail_of
-from roll_journal.writer import LiveSegment
+from roll_journal.tail import tail_of
+from roll_journal.writer import LiveSegment, clear_stray_tails
 
 SEGMENT_BYTES = 1 << 30
 SEGMENT_RECORDS = 100_000  # bounds a replay when records are small
@@ -82,7 +82,7 @@ class Journal:
         self._live: LiveSegment | None = None
         self._period = 0  # the live segment's, counted from the epoch
         self._last_time = 0.0
-        self._reserve_owed = 0  # bytes that the reserve lacks
+        self._reserve = Reserve(directory / "reserve", RESERVE_BYTES)
         self._unsure = False  # a failed append may have reached the disk
 
     # Reading
@@ -172,24 +172,8 @@ class Journal:
             self._period = int(now // self.cycle.seconds) if current else -1
         for draft in self.shelf.directories[0].glob(".*.draft"):
             draft.unlink()
-        self._clear_stray_tails()
-        self._keep_reserve()
-
-    def _clear_stray_tails(self) -> None:
-        """A crash can leave a tail beside a sealed segment, or beside none."""
-        for path in self.shelf.directories[0].glob("*.tail"):
-            if not parse_name(owner := path.with_suffix(".lmdb")):
-                continue
-            segment = Segment(owner)
-            if segment.seal():
-                files.sync(owner)
-                path.unlink()
-            elif owner.exists():
-                continue
-            elif scan(path, segment.first).commits:
-                path.rename(files.broken_name(path))  # all that is left of a removed segment
-            else:
-                path.unlink()
+        clear_stray_tails(self.shelf.directories[0])
+        self._reserve.refill()
 
     def due(self) -> bool:
         live = self._live
@@ -213,9 +197,9 @@ class Journal:
             except (OSError, lmdb.Error) as error:
                 raise files.failure(f"cannot start segment {path}", error) from None
 
-        self._using_reserve(start)
+        self._reserve.spend_on(start)
         self._period, self._last_time = int(now // self.cycle.seconds), now
-        self._keep_reserve()
+        self._reserve.refill()
 
     def _start_segment(self, path: Path, value: bytes) -> None:
         # All that needs space comes before the seal, so a full disk leaves the old segment usable.
@@ -262,7 +246,7 @@ class Journal:
         end = first + len(entries)
         commit = Encoded(first, end, codec.encode(first, end, now, Kind.RECORDS, entries))
         try:
-            self._using_reserve(lambda: live.append_records(commit))
+            self._reserve.spend_on(lambda: live.append_records(commit))
             if path := live.displaced:
                 raise CommitFailed(f"{path} was removed while its segment was live")
         except CommitFailed:
@@ -325,31 +309,7 @@ class Journal:
             self.shelf.close()
             self._lock.close()
 
-    # Disk space
-
     def free_bytes(self) -> int:
         """What new records may take. Space that belongs in the reserve does not count."""
         space = os.fstatvfs(self._descriptor)
-        return max(space.f_bavail * space.f_frsize - self._reserve_owed, 0)
-
-    def _reserve_bytes(self) -> int:
-        return min(RESERVE_BYTES, shutil.disk_usage(self.directory).total // 16)
-
-    def _keep_reserve(self) -> None:
-        size, path = self._reserve_bytes(), self.directory / "reserve"
-        if shutil.disk_usage(self.directory).free > 3 * size:
-            with suppress(OSError), files.open_private(path) as reserve:
-                os.posix_fallocate(reserve.fileno(), 0, size)
-        self._reserve_owed = max(size - (path.stat().st_size if path.exists() else 0), 0)
-
-    def _using_reserve(self, write: Callable[[], None]) -> None:
-        try:
-            write()
-        except NoSpace:
-            reserve = self.directory / "reserve"
-            if not reserve.exists():
-                raise
-            self._reserve_owed = self._reserve_bytes()
-            reserve.unlink()
-            files.sync(self.directory)  # some file systems free the blocks only then
-            write()
+        return max(space.f_bavail * space.f_frsize - self._reserve.owed_bytes, 0)

@@ -191,10 +191,14 @@ class Segment:
 
     def close(self) -> None:
         with self._reading:
-            self._last_read, self._in_tail = _NOTHING_READ, []
-            if self._environment is not None:
-                self._environment.close()
-                self._environment = None
+            self._close_environment()
+            self._in_tail = []
+
+    def _close_environment(self) -> None:
+        self._last_read = _NOTHING_READ
+        if self._environment is not None:
+            self._environment.close()
+            self._environment = None
 
     def trust(self) -> None:
         """Spare the file the check of its structure for as long as it does not change."""
@@ -226,14 +230,14 @@ class Segment:
                 self._environment = open_environment(self.path, readonly=True)
                 self._load_tail()
             except BaseException as error:
-                Segment.close(self)
+                self._close_environment()
                 if isinstance(error, lmdb.Error):
                     raise self._damage(str(error)) from None
                 raise
         return self._environment
 
     def _load_tail(self) -> None:
-        if self.has_tail():
+        if not self._in_tail and self.has_tail():
             end = self._last_stored().end
             try:
                 self._in_tail = tail.commits_after(tail.tail_of(self.path), self.first, end)

@@ -10,9 +10,10 @@ import lmdb
 from roll_journal import commit as codec
 from roll_journal import files
 from roll_journal.commit import Commit, Encoded, Kind
+from roll_journal.cycle import parse_name
 from roll_journal.errors import CommitFailed, NoSpace
 from roll_journal.segment import SEAL_BYTES, Segment, key, open_environment
-from roll_journal.tail import Tail, tail_of
+from roll_journal.tail import Tail, scan, tail_of
 
 _TREE_BYTES = 128 << 10  # more than the tree pages that one transaction can add
 _AHEAD_BYTES = (1 << 20, 32 << 20)  # least and most to allocate ahead of use
@@ -169,12 +170,10 @@ class LiveSegment(Segment):
 
     def _reopen(self) -> None:
         """After a failed transaction, only a fresh environment shows what reached the file."""
-        in_tail = self._in_tail
-        super().close()
-        self._in_tail = in_tail
+        self._close_environment()
         self._open_for_writing()
         end = self._last_stored().end
-        self._in_tail = [commit for commit in in_tail if commit.first >= end]
+        self._in_tail = [commit for commit in self._in_tail if commit.first >= end]
         self._tail_bytes = sum(len(commit.value) for commit in self._in_tail)
 
     def write_seal(self, end: int, time: float) -> None:
@@ -201,3 +200,19 @@ class LiveSegment(Segment):
             self._tail.close()
         if self._draft:
             self._draft.unlink(missing_ok=True)
+
+
+def clear_stray_tails(directory: Path) -> None:
+    """A crash can leave a tail beside a sealed segment, or beside none."""
+    for path in directory.glob("*.tail"):
+        if not parse_name(owner := path.with_suffix(".lmdb")):
+            continue
+        segment = Segment(owner)
+        if segment.seal():
+            files.sync(owner)
+            path.unlink()
+        elif not owner.exists():
+            if scan(path, segment.first).commits:
+                path.rename(files.broken_name(path))  # all that is left of a removed segment
+            else:
+                path.unlink()
