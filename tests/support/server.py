@@ -1,7 +1,7 @@
 """What a test can do with any Milvus, be it the stand-in, Lite or a real one.
 
 server.uri, server.kind                  # "standin", "lite" or "real"
-server.create(name, schema=None, partitions=())    # indexed and loaded; `memories` by default
+server.create(name, schema=None, partitions=(), db="default")    # indexed and loaded
 server.rows(name)                        # every row, by a Strong query, in key order
 server.has(feature), server.needs(*features)       # see `features`
 server.fit(schema), server.fit(row)      # a sample, less the fields that this server cannot have
@@ -88,9 +88,10 @@ class Server:
         """The client behind `create` and `rows`. Tests may borrow it."""
         return self.client()
 
-    def create(self, name, schema=None, *, partitions=(), **options):
+    def create(self, name, schema=None, *, partitions=(), db="default", **options):
+        admin = self.admin if db == "default" else self.client(db_name=db)
         schema = schema or self.fit(samples.memories_schema())
-        indexes = self.admin.prepare_index_params()
+        indexes = admin.prepare_index_params()
         for field in schema.fields:
             if field.dtype in INDEXES:
                 index_type, metric = INDEXES[field.dtype]
@@ -101,12 +102,12 @@ class Server:
                 if member.dtype in INDEXES:
                     path = f"{struct.name}[{member.name}]"
                     indexes.add_index(path, index_type="HNSW", metric_type="MAX_SIM_COSINE")
-        self.admin.create_collection(name, schema=schema, **options)
+        admin.create_collection(name, schema=schema, **options)
         # Waiting for an index costs half a second of sleep, and an empty one has nothing to build.
-        self.admin.create_index(name, indexes, sync=False)
+        admin.create_index(name, indexes, sync=False)
         for partition in partitions:
-            self.admin.create_partition(name, partition)
-        self.admin.load_collection(name)
+            admin.create_partition(name, partition)
+        admin.load_collection(name)
         return name
 
     def rows(self, name, **options):
