@@ -15,7 +15,7 @@ WRITERS, WRITES = 4, 50_000
 COLLECTIONS = ("notes", "facts")
 
 
-def write(socket, writer, start, stop):
+def write(socket, writer, start, stop, with_updates):
     """Every write carries its own number, so that Milvus's log shows which were sent twice."""
     chance, made = random.Random(f"{writer}/{start}"), []
     with Client(socket, timeout=120) as queue:
@@ -28,7 +28,7 @@ def write(socket, writer, start, stop):
                     ("update", {"id": key, "rank": number, f"note{number % 3}": number}),
                     ("delete", key),
                 ],
-                (5, 3, 2),
+                (5, 3 if with_updates else 0, 2),
             )[0]
             made.append((getattr(queue, op)(collection, item).seq, collection, op, key, item))
     return made
@@ -47,12 +47,14 @@ def one_by_one(writes):
     return {name: [row for _, row in sorted(table.items())] for name, table in tables.items()}
 
 
-@pytest.mark.parametrize("kind", ["own_lite", "standin"])
+@pytest.mark.parametrize(
+    "kind", ["own_lite", "standin", pytest.param("own_full", marks=pytest.mark.full)]
+)
 def test_milvus_ends_up_with_exactly_the_acknowledged_writes(request, daemons, kind):
     milvus = request.getfixturevalue(kind)
     for collection in COLLECTIONS:
         milvus.create(collection)
-    daemon = daemons(milvus)
+    daemon, with_updates = daemons(milvus), milvus.has("partial_update")
 
     def reached(counter, count):
         wait_until(lambda: daemon.status()["counters"][counter] >= count, 120)
@@ -60,7 +62,8 @@ def test_milvus_ends_up_with_exactly_the_acknowledged_writes(request, daemons, k
     with ProcessPoolExecutor(WRITERS, multiprocessing.get_context("spawn")) as pool:
 
         def start(first, stop):
-            return [pool.submit(write, daemon.socket, n, first, stop) for n in range(WRITERS)]
+            span = first, stop, with_updates
+            return [pool.submit(write, daemon.socket, n, *span) for n in range(WRITERS)]
 
         running = start(0, 20_000)
         reached("delivered", 5000)
@@ -78,6 +81,8 @@ def test_milvus_ends_up_with_exactly_the_acknowledged_writes(request, daemons, k
     assert away["pending"] >= 30_000
     assert away["replay"]["records"] > 0
     assert {name: milvus.rows(name) for name in COLLECTIONS} == one_by_one(writes)
+    for name, rows in one_by_one(writes).items():
+        assert milvus.count(name) == len(rows)
     done = daemon.status()
     assert (done["counters"]["delivered"], done["dead"]) == (WRITES, 0)
     assert done["counters"]["coalesced"] > WRITES / 4

@@ -29,10 +29,6 @@ AWKWARD_KEYS = [
 ]
 
 
-def count(client, name):
-    return client.query(name, output_fields=["count(*)"], consistency_level="Strong")[0]["count(*)"]
-
-
 def keys(milvus, name):
     return [row["id"] for row in milvus.rows(name)]
 
@@ -42,14 +38,14 @@ def test_a_repeated_upsert_leaves_one_row(milvus, client, name):
     client.upsert(name, memory("a", text="old"))
     client.upsert(name, memory("a", rank=3, mood="calm"))
     assert milvus.rows(name) == [memory("a", rank=3, mood="calm")]
-    assert count(client, name) == 1
+    assert milvus.count(name) == 1
 
 
 def test_a_repeated_insert_duplicates_the_row(milvus, client, name, expect):
     milvus.create(name)
     client.insert(name, memory("a"))
     client.insert(name, memory("a"))
-    assert count(client, name) == expect(full=2, lite=1)
+    assert milvus.count(name) == expect(full=2, lite=1)
 
 
 def test_an_upsert_drops_old_dynamic_keys(milvus, client, name, expect):
@@ -70,7 +66,7 @@ def test_one_upsert_may_not_repeat_a_key(milvus, raw, name, expect, memories):
     milvus.create(name)
     request = upsert_request(name, memories, [memory("a"), memory("a")])
     assert raw.code("Upsert", request) == expect(full=1100, lite=0, without_refuses_repeated_keys=0)
-    assert count(milvus.admin, name) == expect(full=0, lite=1, without_refuses_repeated_keys=2)
+    assert milvus.count(name) == expect(full=0, lite=1, without_refuses_repeated_keys=2)
 
 
 def test_an_auto_id_upsert_mints_a_new_key(milvus, client, name, expect):
@@ -154,9 +150,9 @@ def test_keys_are_not_unique_across_partitions(milvus, client, name, expect):
     milvus.create(name, partitions=["p"])
     client.upsert(name, memory("a"), partition_name="p")
     client.upsert(name, memory("a"))
-    assert count(client, name) == expect(full=2, lite=1)
+    assert milvus.count(name) == expect(full=2, lite=1)
     client.delete(name, ids=["a"])
-    assert count(client, name) == 0
+    assert milvus.count(name) == 0
 
 
 def test_a_delete_keeps_to_the_partition_it_names(milvus, client, name, expect):
@@ -172,7 +168,7 @@ def test_a_partition_key_moves_the_row(milvus, client, raw, name):
     milvus.create(name, schema, num_partitions=4)
     for x in range(4):
         client.upsert(name, numbered(1, x=x))
-    assert count(client, name) == 1
+    assert milvus.count(name) == 1
     assert raw.code("Upsert", upsert_request(name, schema, [numbered(1)], "_default_0")) == 65535
 
 
@@ -181,7 +177,7 @@ def test_a_filter_delete_removes_every_copy_of_the_keys_that_it_finds(milvus, cl
     milvus.create(name, numbered_schema(partition_key_field="x"), num_partitions=4)
     for x in range(4):
         client.insert(name, [numbered(1, x=x), numbered(10 + x, x=x)])
-    assert count(client, name) == 8
+    assert milvus.count(name) == 8
     client.delete(name, filter="x == 1", consistency_level="Strong")
     assert keys(milvus, name) == [10, 12, 13]
 

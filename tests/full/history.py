@@ -58,7 +58,9 @@ class History:
         [write] = dice.choices(list(self._weights), self._weights.values())
         method, arguments = write(table, keys, partition)
         name = dice.choice([table.name, ALIAS]) if table == PLAIN else table.name
-        arguments |= {"collection_name": name, "partition_name": partition}
+        arguments["collection_name"] = name
+        if partition:
+            arguments["partition_name"] = partition
         return Call(method != "update" and dice.random() < 0.5, table.db, method, arguments)
 
     def _row(self, key, tenant):

@@ -32,6 +32,7 @@ class Mishaps:
         self.milvus, self.proxy, self.daemon = milvus, proxy, daemon
         # The port cannot tell an SDK's resend from a new write, so no kill interrupts a call.
         self.between_calls = threading.Lock()
+        self.writer_failed = False
 
     def suffer_all(self, seed):
         mishaps = [self.cut, self.lost_reply, self.daemon_dies_with_a_call_in_flight] * 2
@@ -85,7 +86,12 @@ class Mishaps:
     def _wait_for_deliveries(self):
         """So that each mishap strikes a drain that is under way."""
         goal = self._counters()["accepted"] + 20
-        wait_until(lambda: self._counters()["delivered"] >= goal, 180, interval=0.2, what="a drain")
+
+        def is_reached():
+            assert not self.writer_failed
+            return self._counters()["delivered"] >= goal
+
+        wait_until(is_reached, 120, interval=0.2, what="the drain to make progress")
 
     def _counters(self):
         return self.daemon.status()["counters"]
@@ -148,9 +154,13 @@ def test_milvus_ends_up_as_if_each_write_was_applied_once_in_order(request, daem
         mishaps = Mishaps(milvus, proxy, daemon)
 
         suffering = thread.submit(mishaps.suffer_all, seed)
-        while not suffering.done():
-            call = history.next_call()
-            make_call(call, clients[call.through_port, call.db], mishaps.between_calls)
+        try:
+            while not suffering.done():
+                call = history.next_call()
+                make_call(call, clients[call.through_port, call.db], mishaps.between_calls)
+        except BaseException:
+            mishaps.writer_failed = True
+            raise
         suffering.result()
         daemon.wait_drained(180)
 

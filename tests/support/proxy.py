@@ -6,6 +6,7 @@
         proxy.down()                    # cuts, and refuses new connections
         proxy.stall()                   # holds all bytes, with the connections open
         proxy.stall(requests=False)     # the server acts, and its replies are held
+        proxy.stall_replies_after(b"x") # likewise, once a request has held these bytes
         proxy.delay(0.2)                # seconds added in each direction
         proxy.heal()                    # undoes all of these; held bytes go on their way
         proxy.connections               # how many it has accepted
@@ -34,6 +35,7 @@ class Proxy:
         self.uri = f"{self._target.scheme}://{HOST}:{self.port}"
         self.connections = 0
         self._delay_s = 0
+        self._trigger = None
         self._requests_flow, self._replies_flow = asyncio.Event(), asyncio.Event()
         self._listener = None
         self._relays = set()
@@ -63,11 +65,14 @@ class Proxy:
     def stall(self, *, requests=True, replies=True):
         self._run(self._set_flow(not requests, not replies))
 
+    def stall_replies_after(self, request_bytes):
+        self._trigger = request_bytes
+
     def delay(self, seconds):
         self._delay_s = seconds
 
     def heal(self):
-        self.delay(0)
+        self._delay_s, self._trigger = 0, None
         self._run(self._set_flow(True, True))
         self._run(self._listen())
 
@@ -132,6 +137,8 @@ class Proxy:
             await flow.wait()
             if not chunk:
                 return sink.write_eof()
+            if self._trigger and self._trigger in chunk and flow is self._requests_flow:
+                self._replies_flow.clear()
             sink.write(chunk)
             await sink.drain()
 

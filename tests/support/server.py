@@ -3,6 +3,7 @@
 server.uri, server.kind                  # "standin", "lite" or "real"
 server.create(name, schema=None, partitions=(), db="default")    # indexed and loaded
 server.rows(name)                        # every row, by a Strong query, in key order
+server.count(name)                       # a Strong count(*), which counts every copy of a key
 server.has(feature), server.needs(*features)       # see `features`
 server.fit(schema), server.fit(row)      # a sample, less the fields that this server cannot have
 server.client(**options)                 # a new MilvusClient, closed at teardown
@@ -115,6 +116,10 @@ class Server:
         key = next(field["name"] for field in fields if field.get("is_primary"))
         options = {"limit": 16_384, "output_fields": ["*"], "consistency_level": "Strong"} | options
         return sorted(map(dict, self.admin.query(name, **options)), key=lambda row: row[key])
+
+    def count(self, name, **options):
+        options = {"output_fields": ["count(*)"], "consistency_level": "Strong"} | options
+        return self.admin.query(name, **options)[0]["count(*)"]
 
     def drop_all(self, prefix):
         """Remove every database and collection whose name starts with `prefix`."""
