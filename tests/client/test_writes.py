@@ -21,18 +21,19 @@ AWKWARD_IDS = ['q"r', "it's", "a','b", "back\\slash", "line\nbreak", "tab\t", "è
 
 
 def test_every_field_type_is_stored_as_pymilvus_stores_it(milvus, daemons, name):
-    lite = milvus.kind == "lite"
-    rows = [every_type(key, lite) for key in range(4)]
+    common = milvus.kind != "standin"  # a real server allows only four vector fields
+    rows = [every_type(key, common) for key in range(4)]
     del rows[1]["usually"], rows[2]["maybe"], rows[3]["extra"]
+    rows = [milvus.fit(row) for row in rows]
     for collection in (name, f"{name}_direct"):
-        milvus.create(collection, every_type_schema(lite))
+        milvus.create(collection, milvus.fit(every_type_schema(common)))
     milvus.admin.upsert(f"{name}_direct", rows)
     queue = daemons(milvus).client()
 
     assert queue.wait(queue.upsert(name, rows)).state == "delivered"
 
     assert milvus.rows(name) == milvus.rows(f"{name}_direct")
-    assert milvus.rows(name)[1]["usually"] == 42
+    assert milvus.rows(name)[1].get("usually") == (42 if milvus.has("default_values") else None)
 
 
 def test_what_is_read_can_be_written_back_unchanged(server, queue, name):
@@ -115,6 +116,7 @@ def test_a_write_to_a_collection_never_seen_waits_for_milvus_and_is_checked_then
 
 
 def test_update_merges_and_upsert_replaces(milvus, daemons, name):
+    milvus.needs("partial_update")
     milvus.create(name)
     queue = daemons(milvus).client()
     queue.wait(queue.upsert(name, [memory("a", mood="calm", rank=1), memory("b", mood="calm")]))
@@ -131,7 +133,8 @@ def test_awkward_ids_stay_text(milvus, daemons, name):
     milvus.create(name)
     queue = daemons(milvus).client()
     queue.wait(queue.upsert(name, [memory(key) for key in [*AWKWARD_IDS, "a", "b"]]))
-    queue.wait(queue.update(name, [{"id": key, "rank": 1} for key in AWKWARD_IDS]))
+    change = queue.update if milvus.has("partial_update") else queue.upsert
+    queue.wait(change(name, [memory(key, rank=1) for key in AWKWARD_IDS]))
     assert {row["id"]: row["rank"] for row in queue.get(name, AWKWARD_IDS)} == dict.fromkeys(
         AWKWARD_IDS, 1
     )

@@ -162,7 +162,7 @@ def test_milvus_ends_up_as_if_each_write_was_applied_once_in_order(request, daem
             mishaps.writer_failed = True
             raise
         suffering.result()
-        daemon.wait_drained(180)
+        daemon.wait_drained(60)
 
         assert daemon.status()["dead"] == 0, daemon.cli("dead", "list").stdout
         assert history.steps > 300

@@ -62,6 +62,8 @@ class Daemon:
         self.port_uri = self.port and f"http://{HOST}:{self.port}"
         self.http_url = self.http_port and f"http://{HOST}:{self.http_port}"
         self.args, self.env, self.prefix = list(args), dict(env or {}), list(prefix)
+        if self.milvus == os.environ.get("MILVUS_URI") and os.environ.get("MILVUS_TOKEN"):
+            self.env.setdefault("MILVUS_QUEUE_TOKEN", os.environ["MILVUS_TOKEN"])
         self.settings = {}
         self.pid = None
         self._process = None
@@ -147,7 +149,11 @@ class Daemon:
             return client.status()
 
     def wait_drained(self, timeout=30):
-        wait_until(lambda: self.status()["pending"] == 0, timeout, what="the queue to drain")
+        try:
+            wait_until(lambda: self.status()["pending"] == 0, timeout, what="the queue to drain")
+        except AssertionError as error:
+            error.add_note(f"status: {self.status()}")
+            raise
 
     def cli(self, *args, input=None, timeout=60):
         return subprocess.run(
