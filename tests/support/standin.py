@@ -8,6 +8,7 @@
         standin.calls, standin.calls_to("Upsert"), standin.writes       # lists of `Call`
         standin.peak_writes["memories"]         # most writes in progress at once; else "db.name"
 
+With a `token`, which is then a superuser's, it checks every call as Milvus does: see `users`.
 It is also a `Server`. With `tls=True`, `certificate` holds what to trust. Two methods outside
 Milvus's protocol send back the bytes they are given: ECHO and, streaming both ways, ECHO_STREAM.
 """
@@ -27,8 +28,8 @@ from tests.support.certificate import make_certificate
 from tests.support.faults import WRITES, Faults
 from tests.support.model import MESSAGES, Model, database_named
 from tests.support.ports import HOST, free_port
-from tests.support.raw import authorization
 from tests.support.server import Server
+from tests.support.users import Users
 
 SERVICE = "milvus.proto.milvus.MilvusService"
 ECHO = f"/{SERVICE}/Echo"
@@ -65,6 +66,7 @@ class StandIn(Server):
         self.certificate = make_certificate() if tls else None
         self.max_message_bytes = max_message_bytes
         self.faults = Faults()
+        self.users = Users()
         self.calls = []
         self.peak_writes = Counter()
         # Hold this to use `model` while calls may be arriving.
@@ -161,14 +163,14 @@ class StandIn(Server):
         remaining = context.time_remaining()
         # gRPC reports the lack of a deadline as one that is centuries away.
         remaining = remaining if remaining is not None and remaining < 1e9 else None
-        allowed = not self.token or metadata.get("authorization") == authorization(self.token)
         with self.lock:
             keys = self.model.keys_named(request, metadata) if method in WRITES else []
             call = Call(method, request, metadata, remaining, time.monotonic(), keys)
             self.calls.append(call)
-            fault = allowed and self.faults.claim(call)
-        if not allowed:
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "auth check failure")
+            refusal = self.token and self.users.refusal(call, self.token)
+            fault = not refusal and self.faults.claim(call)
+        if refusal:
+            context.abort(*refusal)
         proceed = partial(self._apply, call, context)
         return fault.act(call, context, proceed) if fault else proceed()
 
@@ -177,7 +179,11 @@ class StandIn(Server):
             return call.request
         try:
             with self.lock:
-                call.reply = self.model.call(call.method, call.request, call.metadata)
+                call.reply = self.users.manage(call) or self.model.call(
+                    call.method, call.request, call.metadata
+                )
+                if self.token:
+                    call.reply = self.users.censored(call, self.token)
         except NotImplementedError as error:
             context.abort(grpc.StatusCode.UNIMPLEMENTED, str(error))
         return call.reply

@@ -1,7 +1,7 @@
 """What is known of Milvus's collections, so that writes can be checked while it is away."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import msgpack
@@ -44,6 +44,7 @@ class Collection:
     partitions: list[str] = field(default_factory=lambda: [DEFAULT_PARTITION])
     indexes: bytes = b""  # its DescribeIndexResponse
     loaded: bool = False
+    partition_details: bytes = b""  # its ShowPartitionsResponse
 
     def __post_init__(self) -> None:
         self.database, self.name = split_lane(self.lane)
@@ -62,6 +63,11 @@ class Collection:
         """An insert with its own key is an upsert, unless that could remove a tenant's row."""
         keeps_others = self.schema.auto_id or (self.tenant and not server.dialect.has_one_key_space)
         return Op.UPSERT if op == Op.INSERT and not keeps_others else op
+
+    @property
+    def details(self) -> tuple[list[str], bytes, bool, bytes]:
+        """The fields that follow `described`, in order."""
+        return self.partitions, self.indexes, self.loaded, self.partition_details
 
     def may_have_partition(self, name: str) -> bool:
         """The list is short if Milvus would not give it, as for a token that may only write."""
@@ -88,12 +94,22 @@ class Collection:
         )
 
 
+@dataclass
+class DatabaseDetails:
+    """What only the answers in an outage need. Milvus may refuse the daemon any of it."""
+
+    listed: bytes = b""  # the ListDatabasesResponse
+    described: dict[str, bytes] = field(default_factory=dict)  # each DescribeDatabaseResponse
+    with_aliases: list[str] = field(default_factory=list)  # those whose aliases are all here
+
+
 class Catalog:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.collections: dict[str, Collection] = {}
         self.aliases: dict[str, str] = {}  # an alias's lane, and its collection's
         self.databases: list[str] = []  # those whose collections are all here
+        self.details = DatabaseDetails()
         self.to_reload: set[str] = set()  # loaded before an outage, by a server that forgets that
         # Told of a name that stands for another collection now, and of the one that it stood for.
         self.on_alias: Callable[[str, str | None], None] = lambda name, was: None
@@ -139,7 +155,7 @@ class Catalog:
     def summary(self, lane: str) -> object:
         """Differs whenever what is kept for `lane` does."""
         found = self.known(lane)
-        return found and (found.described, found.partitions, found.indexes, found.loaded)
+        return found and (found.described, *found.details)
 
     def outdate(self, gone: Iterable[str] = ()) -> None:
         """Milvus has changed, so no answer that is already on its way can be believed."""
@@ -194,7 +210,7 @@ class Catalog:
         if old and old.described == described:
             return old
         same = old and old.id == described.collectionID
-        details = (old.partitions, old.indexes, old.loaded) if old and same else ()
+        details = old.details if old and same else ()
         self.collections[real] = Collection(real, described, *details)
         return self.collections[real]
 
@@ -219,6 +235,7 @@ class Catalog:
         collection = self.collections.get(collection.lane, collection)
         if partitions:
             collection.partitions = list(partitions.partition_names)
+            collection.partition_details = partitions.SerializeToString()
         if indexes is not None:
             collection.indexes = indexes.SerializeToString()
         if load:
@@ -238,7 +255,7 @@ class Catalog:
         """Refresh everything that Milvus lists. Raises `Fault` if it goes away."""
         listed = await self._optional("ListDatabases", milvus.ListDatabasesRequest(), timeout_s)
         lanes: set[str | None] = {*self.collections, *self.aliases}
-        complete = []
+        complete, details = [], DatabaseDetails(listed.SerializeToString() if listed else b"")
         for database in listed.db_names if listed else [DEFAULT_DATABASE]:
             request = milvus.ShowCollectionsRequest(db_name=database)
             if shown := await self._optional("ShowCollections", request, timeout_s):
@@ -247,21 +264,24 @@ class Catalog:
             request = milvus.ListAliasesRequest(db_name=database)
             if shown := await self._optional("ListAliases", request, timeout_s):
                 lanes.update(lane_if_valid(database, name) for name in shown.aliases)
+                details.with_aliases.append(database)
+            request = milvus.DescribeDatabaseRequest(db_name=database)
+            if described := await self._optional("DescribeDatabase", request, timeout_s):
+                details.described[database] = described.SerializeToString()
         for lane in sorted(filter(None, lanes)):
             try:
                 await self.refresh(lane, timeout_s)
             except Fault as fault:
                 if fault.transport:
                     raise
-        self.databases = complete
+        self.databases, self.details = complete, details
 
     def dump(self, target: str) -> bytes:
         collections = [
-            (c.lane, c.described.SerializeToString(), c.partitions, c.indexes, c.loaded)
-            for c in self.collections.values()
+            (c.lane, c.described.SerializeToString(), *c.details) for c in self.collections.values()
         ]
         saved = target, self._link.server.said, collections, self.aliases, self.databases
-        packed: bytes = msgpack.packb(saved)
+        packed: bytes = msgpack.packb((*saved, astuple(self.details)))
         return xxh3_64_digest(packed) + packed
 
     def load(self, dumped: bytes, target: str) -> None:
@@ -269,10 +289,12 @@ class Catalog:
         checksum, packed = dumped[:8], dumped[8:]
         if xxh3_64_digest(packed) != checksum:
             raise ValueError("it fails its checksum")
-        saved_for, server, collections, aliases, databases = msgpack.unpackb(packed)
+        # Release 0.1.0 kept no details of databases or partitions.
+        saved_for, server, collections, aliases, databases, *more = msgpack.unpackb(packed)
         if saved_for == target:
             self._link.server.said = server
             self.databases = databases
+            self.details = DatabaseDetails(*more[0]) if more else DatabaseDetails()
             for alias, real in aliases.items():
                 self._point(alias, real)
             for lane, described, *details in collections:

@@ -24,6 +24,7 @@ FENCED = frozenset(
 CHANGES = FENCED | frozenset(
     {"CreateCollection", "CreatePartition", "CreateIndex", "AlterIndex", "DropIndex"}
     | {"LoadCollection", "LoadPartitions", "CreateDatabase", "DropDatabase", "RestoreSnapshot"}
+    | {"AlterDatabase"}
 )
 
 _IDEMPOTENT = frozenset({*READS, *RELEASES, "Connect", "AllocTimestamp", "CheckHealth"})

@@ -1,12 +1,123 @@
-"""What the port answers from the catalog in an outage: enough for a client to start and write."""
+"""What the port answers from the catalog in an outage: enough for a client to start and write.
 
-from collections.abc import Callable
+The catalog can be a little behind, so it never says that something does not exist: every function
+here gives None instead. The columns of a list all have the same length, because the Java SDK
+throws if they differ, and the Go SDK walks the ids and not the names.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from milvus_queue.core.ops import split_lane
-from milvus_queue.milvus import proto
-from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.milvus import privileges, proto
+from milvus_queue.milvus.catalog import Catalog, Collection, lane_if_valid
+from milvus_queue.milvus.privileges import Right
 from milvus_queue.milvus.proto import Message, common, milvus
 from milvus_queue.milvus.server import Server
+
+# Gives None for a right that the caller was not seen to hold, and otherwise the names that Milvus
+# showed that caller, if the right is to a list.
+View = Callable[[Right], Sequence[str] | None]
+
+# An SDK may take 0 for a server too old to know Connect. Milvus's own are timestamps, and it
+# ignores an identifier that it did not issue.
+_IDENTIFIER = 1
+
+
+class _Question(NamedTuple):
+    catalog: Catalog
+    request: Message
+    database: str
+    shown: Sequence[str] | None  # the only names that a list may hold; None for no limit
+
+    def visible(self, names: Sequence[str]) -> list[str] | None:
+        """None if the caller was shown more than the daemon was: the list would fall short."""
+        if self.shown is None:
+            return list(names)
+        shown = set(self.shown)
+        return [name for name in names if name in shown] if shown <= set(names) else None
+
+    def collection(self, name: str) -> Collection | None:
+        return self.catalog.known(lane_if_valid(self.database, name) or "")
+
+
+def _rows_of(table: Message, rows: list[int]) -> Message:
+    """These rows of a reply whose repeated fields are columns."""
+    columns = {f.name: values for f, values in table.ListFields() if f.name != "status"}
+    return type(table)(**{name: [values[at] for at in rows] for name, values in columns.items()})
+
+
+def _databases(question: _Question) -> Message | None:
+    catalog = question.catalog
+    listed = milvus.ListDatabasesResponse.FromString(catalog.details.listed)
+    names = listed.db_names or catalog.databases
+    if not names or (visible := question.visible(names)) is None:
+        return None
+    if not listed.db_names:
+        return milvus.ListDatabasesResponse(db_names=visible, created_timestamp=[0] * len(visible))
+    return _rows_of(listed, [at for at, name in enumerate(names) if name in visible])
+
+
+def _database(question: _Question) -> Message | None:
+    described = question.catalog.details.described.get(question.database)
+    return milvus.DescribeDatabaseResponse.FromString(described) if described else None
+
+
+def _collections(question: _Question) -> Message | None:
+    catalog, request, database, _ = question
+    names = question.visible(
+        [c.name for c in catalog.collections.values() if c.database == database]
+    )
+    if names is None or database not in catalog.databases:
+        return None
+    in_memory, listed = request.type == milvus.InMemory, set(names)
+    reply = milvus.ShowCollectionsResponse()
+    for name in request.collection_names or names:
+        found = question.collection(name)
+        if not found or found.name not in listed:
+            return None
+        if in_memory and not found.loaded:
+            if request.collection_names:
+                return None
+            continue
+        reply.collection_names.append(name)
+        reply.collection_ids.append(found.id)
+        reply.created_timestamps.append(found.described.created_timestamp)
+        reply.created_utc_timestamps.append(found.described.created_utc_timestamp)
+        reply.shards_num.append(found.described.shards_num)
+        if in_memory:  # the older Java and Go SDKs wait for a load by asking this
+            reply.inMemory_percentages.append(100)
+            reply.query_service_available.append(True)
+    return reply
+
+
+def _aliases(question: _Question) -> Message | None:
+    catalog, request, database, _ = question
+    of = request.collection_name
+    places = {split_lane(alias): split_lane(real)[1] for alias, real in catalog.aliases.items()}
+    targets = {alias: target for (home, alias), target in places.items() if home == database}
+    aliases = question.visible(sorted(targets))
+    if aliases is None or database not in catalog.details.with_aliases:
+        return None
+    if of and lane_if_valid(database, of) not in catalog.collections:
+        return None
+    aliases = [alias for alias in aliases if of in ("", targets[alias])]
+    return milvus.ListAliasesResponse(db_name=database, collection_name=of, aliases=aliases)
+
+
+def _alias(question: _Question) -> Message | None:
+    alias = question.request.alias
+    found = question.collection(alias)
+    if not found or found.name == alias:
+        return None
+    return milvus.DescribeAliasResponse(db_name=found.database, alias=alias, collection=found.name)
+
+
+def _described(collection: Collection, request: Message) -> Message:
+    reply = milvus.DescribeCollectionResponse()
+    reply.CopyFrom(collection.described)
+    reply.collection_name = request.collection_name  # Milvus echoes an alias
+    return reply
 
 
 def _indexes(collection: Collection, request: Message) -> Message | None:
@@ -20,48 +131,97 @@ def _indexes(collection: Collection, request: Message) -> Message | None:
     return milvus.DescribeIndexResponse(index_descriptions=found) if found else None
 
 
+def _partitions(collection: Collection, request: Message) -> Message | None:
+    reply = milvus.ShowPartitionsResponse.FromString(collection.partition_details)
+    if not reply.partition_names:  # a catalog of release 0.1.0, or Milvus refused the daemon
+        if collection.described.num_partitions > len(collection.partitions):
+            return None
+        reply.partition_names.extend(collection.partitions)
+        for column in (reply.partitionIDs, reply.created_timestamps, reply.created_utc_timestamps):
+            column.extend([0] * len(collection.partitions))
+    if request.type == milvus.InMemory:
+        if not _is_loaded(collection, request.partition_names or collection.partitions):
+            return None
+        reply.inMemory_percentages[:] = [100]
+    return reply
+
+
+def _is_loaded(collection: Collection, partitions: Sequence[str]) -> bool:
+    """The catalog does not know which partitions are loaded, unless there is only one."""
+    alone = collection.described.num_partitions <= 1 and collection.partitions == list(partitions)
+    return collection.loaded and (alone or not partitions)
+
+
 def _if_loaded(reply: Message) -> Callable[[Collection, Message], Message | None]:
-    return lambda collection, _: reply if collection.loaded else None
+    return lambda found, request: reply if _is_loaded(found, request.partition_names) else None
 
 
-# The catalog can be a little behind, so it never says that something does not exist.
 _OF_A_COLLECTION: dict[str, Callable[[Collection, Message], Message | None]] = {
-    "DescribeCollection": lambda collection, _: collection.described,
+    "DescribeCollection": _described,
     "HasCollection": lambda *_: milvus.BoolResponse(value=True),
     "DescribeIndex": _indexes,
-    "LoadCollection": _if_loaded(common.Status()),
-    "GetLoadingProgress": _if_loaded(milvus.GetLoadingProgressResponse(progress=100)),
-    "GetLoadState": _if_loaded(milvus.GetLoadStateResponse(state=common.LoadStateLoaded)),
-    "ShowPartitions": lambda collection, _: milvus.ShowPartitionsResponse(
-        partition_names=collection.partitions
+    "LoadCollection": lambda collection, request: (
+        common.Status() if collection.loaded and not request.refresh else None
     ),
+    "GetLoadingProgress": _if_loaded(
+        milvus.GetLoadingProgressResponse(progress=100, refresh_progress=100)
+    ),
+    "GetLoadState": _if_loaded(milvus.GetLoadStateResponse(state=common.LoadStateLoaded)),
+    "ShowPartitions": _partitions,
     "HasPartition": lambda collection, request: (
         milvus.BoolResponse(value=True) if request.partition_name in collection.partitions else None
     ),
 }
+_OF_A_DATABASE: dict[str, Callable[[_Question], Message | None]] = {
+    "ListDatabases": _databases,
+    "DescribeDatabase": _database,
+    "ShowCollections": _collections,
+    "ListAliases": _aliases,
+    "DescribeAlias": _alias,
+}
 
-METHODS = frozenset(
-    {*_OF_A_COLLECTION, "Connect", "GetVersion", "ListDatabases", "ShowCollections"}
-)
+METHODS = frozenset({*_OF_A_COLLECTION, *_OF_A_DATABASE, "Connect", "GetVersion"})
+
+
+def _right_to(method: str, request: Message, database: str) -> Right:
+    if method == "ListDatabases":
+        return privileges.LIST_DATABASES
+    if method in privileges.ON_DATABASE:
+        return Right(method, database)
+    if method == "DescribeAlias":
+        return Right(method, database, request.alias)
+    # A load cannot be probed without loading. Answering one only says that it has been done.
+    method = "GetLoadState" if method == "LoadCollection" else method
+    return Right(method, database, request.collection_name)
 
 
 def answer(
-    catalog: Catalog, server: Server, method: str, request: Message, database: str, lane: str | None
+    catalog: Catalog,
+    server: Server,
+    method: str,
+    request: Message,
+    database: str,
+    view: View | None,
 ) -> Message | None:
-    """The reply to one of `METHODS`, or None if the catalog does not hold it."""
+    """The reply to one of `METHODS`. None if the catalog lacks it, or the caller the right to it.
+
+    With no `view`, the caller may be told everything.
+    """
     reply = None
     if method == "Connect":
-        reply = milvus.ConnectResponse(server_info=common.ServerInfo.FromString(server.info))
-    elif method == "GetVersion" and server.version:
-        reply = milvus.GetVersionResponse(version=server.version)
-    elif method == "ListDatabases" and catalog.databases:
-        reply = milvus.ListDatabasesResponse(db_names=catalog.databases)
-    elif method == "ShowCollections" and database in catalog.databases:
-        names = [name for home, name in map(split_lane, catalog.collections) if home == database]
-        wanted = [name for name in names if name in (request.collection_names or names)]
-        reply = milvus.ShowCollectionsResponse(collection_names=wanted)
-    elif method in _OF_A_COLLECTION and lane and (collection := catalog.known(lane)):
-        reply = _OF_A_COLLECTION[method](collection, request)
+        info = common.ServerInfo.FromString(server.info)
+        reply = milvus.ConnectResponse(server_info=info, identifier=_IDENTIFIER)
+    elif method == "GetVersion":
+        reply = milvus.GetVersionResponse(version=server.version) if server.version else None
+    else:
+        shown = view(_right_to(method, request, database)) if view else None
+        if view and shown is None:
+            return None
+        question = _Question(catalog, request, database, shown)
+        if method in _OF_A_DATABASE:
+            reply = _OF_A_DATABASE[method](question)
+        elif collection := question.collection(request.collection_name):
+            reply = _OF_A_COLLECTION[method](collection, request)
     if reply is not None:
         proto.status_of(reply).SetInParent()  # some SDKs fail on a reply that has no status
     return reply

@@ -44,6 +44,17 @@ def rows_call(
     return method, request
 
 
+def delivering_methods(collection: Collection, server: Server, method: str) -> tuple[str, ...]:
+    """The methods that the daemon may call to deliver a caller's Insert, Upsert or Delete."""
+    if method != "Insert":
+        return (method,)
+    if collection.schema.auto_id:
+        return ("Insert",)
+    if collection.effective(Op.INSERT, server) == Op.INSERT:
+        return ("Query", "Upsert", "Insert")  # see `tenants`
+    return ("Upsert",)
+
+
 def delete_call(collection: Collection, scope: Scope, filter: str) -> Call:
     fields = {"partition_name": scope.partition, "consistency_level": common.Strong}
     return _scoped(collection, "Delete", scope, expr=filter, **fields)

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import structlog
@@ -46,24 +47,26 @@ class Daemon:
             ledger,
             self._channel,
             Live(launch.settings),
-            self._store_catalog,
-            has_token=bool(launch.token),
+            partial(self._store, "catalog"),
+            token=launch.token,
+            store_rights=partial(self._store, "rights"),
         )
         if self._embedded:
             queue.link.sync = self._embedded.sync
         self._sockets = SocketServer(Api(queue), queue.intake.refusals.note)
-        self._catalog_file = launch.directory / "catalog"
-        if ledger.journal.durable:
-            self._load_catalog()
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, self._stop.set)
         queue, embedded = self._queue, self._embedded
+        if queue.ledger.journal.durable:
+            await self._load_caches()
         try:
             async with asyncio.TaskGroup() as tasks:
                 endless = [self._queue.run(self._milvus_started), self._tick()]
                 endless += [embedded.supervise()] if embedded else []
+                if address(self._launch.settings.port.listen):
+                    endless.append(queue.rights.run())
                 running = [*map(tasks.create_task, endless)]
                 tasks.create_task(watch_settings(queue, self._launch.sources, self._stop))
                 if queue.ledger.journal.durable:
@@ -86,7 +89,7 @@ class Daemon:
             listeners.callback(self._stop.set)  # the watchers end promptly only on this
             port = "off"
             if listen := address(launch.settings.port.listen):
-                server = Port(self._queue, self._channel, launch.token)
+                server = Port(self._queue, self._channel)
                 port = f"{listen[0]}:{await server.start(*listen, launch.tls)}"
                 listeners.push_async_callback(server.stop)
             listeners.callback(self._sockets.close)
@@ -151,19 +154,24 @@ class Daemon:
 
         return asyncio.run_coroutine_threadsafe(status(), self._loop).result(timeout=5)
 
-    def _load_catalog(self) -> None:
+    async def _load_caches(self) -> None:
+        queue, directory = self._queue, self._launch.directory
         try:
-            self._queue.catalog.load(
-                self._catalog_file.read_bytes(), self._queue.ledger.state.target
-            )
+            queue.catalog.load((directory / "catalog").read_bytes(), queue.ledger.state.target)
         except FileNotFoundError:
             pass
         except ValueError as error:
             log.warning("the catalog is damaged, and will be fetched again", reason=str(error))
+        try:
+            await queue.rights.roster.load((directory / "rights").read_bytes())
+        except FileNotFoundError:
+            pass
+        except ValueError as error:
+            log.warning("callers' rights are damaged, and will be probed again", reason=str(error))
 
-    async def _store_catalog(self, dumped: bytes) -> None:
+    async def _store(self, name: str, dumped: bytes) -> None:
         def write() -> None:
-            with files.replacing(self._catalog_file) as file:
+            with files.replacing(self._launch.directory / name) as file:
                 file.write(dumped)
 
         if self._queue.ledger.journal.durable:

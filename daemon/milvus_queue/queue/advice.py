@@ -6,14 +6,17 @@ from humanfriendly import format_size
 
 from milvus_queue.core.answers import Degraded
 from milvus_queue.core.errors import MilvusAway
+from milvus_queue.core.ops import lane_of
 from milvus_queue.core.settings import Live
 from milvus_queue.milvus import faults
 from milvus_queue.milvus.link import Link
+from milvus_queue.milvus.privileges import Right
 from milvus_queue.queue.owner import Phase
 from milvus_queue.queue.owners import Owners
 from milvus_queue.signals import now
 from milvus_queue.store.ledger import Ledger
 
+_GRANTS_NAMED = 10
 _RETRY_AFTER_MS = 250
 
 
@@ -38,6 +41,17 @@ class Advice:
                 "Put a valid token in [milvus] token_file and restart the daemon.",
             )
         return None
+
+    def missing_grants(self, lacking: list[Right]) -> Problem | None:
+        if not lacking:
+            return None
+        grants = [f"{method} on {lane_of(database, name)}" for method, database, name in lacking]
+        listed = ", ".join(grants[:_GRANTS_NAMED])
+        more = f" and {len(grants) - _GRANTS_NAMED} more" * (len(grants) > _GRANTS_NAMED)
+        return Problem(
+            f"The daemon's token lacks {listed}{more}, so those writes are not queued.",
+            "Grant that to a role of the daemon's user in Milvus.",
+        )
 
     def shortage(self, free: int, wanted: int = 0) -> Problem | None:
         """New writes stop while there are still bytes `free` for delivery and pruning to go on."""

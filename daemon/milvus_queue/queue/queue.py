@@ -12,10 +12,11 @@ from milvus_queue.core.errors import QueueError
 from milvus_queue.core.heartbeat import Heartbeat
 from milvus_queue.core.settings import Live
 from milvus_queue.milvus.catalog import Catalog
-from milvus_queue.milvus.channel import Transport
+from milvus_queue.milvus.channel import Transport, authorization
 from milvus_queue.milvus.link import Link
 from milvus_queue.queue.admission import Admission, WaitingRoom
 from milvus_queue.queue.advice import Advice
+from milvus_queue.queue.calls.access import Access
 from milvus_queue.queue.calls.attending import Attending
 from milvus_queue.queue.calls.changes import Changes
 from milvus_queue.queue.calls.forward import Forwarding
@@ -35,11 +36,16 @@ from milvus_queue.queue.keeper import Keeper
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.client import ClientReads
 from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.queue.rights.rights import Rights
 from milvus_queue.store.committer import Committer
 from milvus_queue.store.housekeeping import Housekeeping
 from milvus_queue.store.ledger import Ledger
 
 FINISH_S = 3.0
+
+
+async def _discard(_: bytes) -> None:
+    pass
 
 
 class Queue:
@@ -50,7 +56,8 @@ class Queue:
         live: Live,
         store_catalog: Callable[[bytes], Awaitable[None]],
         *,
-        has_token: bool = False,
+        token: str | None = None,
+        store_rights: Callable[[bytes], Awaitable[None]] = _discard,
         chance: Callable[[], float] = random.random,
         threads: bool = True,
     ) -> None:
@@ -66,7 +73,7 @@ class Queue:
         self.writes, self.reads = Admission("writes", live.now), Admission("reads", live.now)
         self.room = room = WaitingRoom()
 
-        checker = Checker(link, catalog, keeper, has_token=has_token)
+        checker = Checker(link, catalog, keeper, has_token=bool(token))
         capacity = Capacity(ledger, advice, live)
         self.intake = intake = Intake(
             ledger, committer, link, catalog, owners, checker, capacity, self.writes, room, advice
@@ -81,12 +88,16 @@ class Queue:
         waiting = Waiting(link, catalog, owners, keeper, room, advice)
         self.client_reads = ClientReads(ledger, link, catalog, keeper, waiting, self.reads, advice)
 
+        own = authorization(token or "")
+        self.rights = Rights(link, catalog, own, ledger.state.target, store_rights)
+        access = Access(link, catalog, self.rights, waiting, advice)
         relay = Relay(link, self.reads, advice)
         attending = Attending(link, catalog, owners, intake, flights, relay, room)
         self.holding = Holding(link, owners, room, live)
         self.calls = Calls(
             ledger,
-            Writes(link, catalog, owners, intake, attending, relay, waiting, advice, live),
+            access,
+            Writes(link, catalog, owners, access, intake, attending, relay, waiting, advice, live),
             Changes(committer, link, catalog, owners, keeper, waiting, attending, relay, advice),
             Forwarding(link, catalog, owners, keeper, waiting, relay),
             self.holding,

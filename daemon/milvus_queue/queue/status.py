@@ -83,6 +83,7 @@ def _problems(queue: Queue) -> Iterator[Problem | None]:
             "The queue is full and refuses writes.", "Raise [queue] max_pending, or wait."
         )
     yield advice.outage()
+    yield advice.missing_grants([*queue.rights.lacking()])
     if state.all_paused:
         yield Problem("Delivery is paused.", "Run `milvus-queue resume`.")
     for name in sorted({*state.lanes, *state.pause_exceptions}):

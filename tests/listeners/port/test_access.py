@@ -21,7 +21,7 @@ WITH_TOKEN = {"MILVUS_QUEUE_TOKEN": TOKEN}
 WRITE = upsert_request("memories", memories_schema(), [memory("stranger")])
 
 
-def assert_turned_away(raw):
+def assert_turned_away(raw, *how):
     for attempt in (
         lambda: raw.call("Upsert", WRITE),
         lambda: raw.call("Connect"),
@@ -30,50 +30,49 @@ def assert_turned_away(raw):
         lambda: raw.channel.unary_unary(ECHO)(b"", metadata=raw.metadata),
         lambda: next(raw.channel.stream_stream(ECHO_STREAM)(iter([b""]), metadata=raw.metadata)),
     ):
-        with fails_with(StatusCode.UNAUTHENTICATED, "same token"):
+        with fails_with(*how):
             attempt()
 
 
-def test_only_holders_of_the_token_get_in_and_it_is_never_written_down(rigs, standins):
-    rig = rigs(standins(token=TOKEN), env=WITH_TOKEN)
+@pytest.mark.parametrize("checked", [True, False], ids=["by Milvus", "by the daemon alone"])
+def test_only_holders_of_the_token_get_in_and_it_is_never_written_down(rigs, standins, checked):
+    rig = rigs(standins(token=TOKEN if checked else None), settings=AT_ONCE, env=WITH_TOKEN)
+    rig.port.token = TOKEN
+    refused = StatusCode.UNAUTHENTICATED, "auth check failure" if checked else "same token"
+    unchecked = StatusCode.DEADLINE_EXCEEDED, "only Milvus can check it"
     strangers = [rig.port.raw(token=token) for token in (None, "wrong", TOKEN[:-1], TOKEN + "x")]
     rig.client.upsert(rig.port.create("memories"), memory("a"))
     for raw in strangers:
-        assert_turned_away(raw)
+        assert_turned_away(raw, *refused)
     with rig.outage():
         for raw in strangers:
-            assert_turned_away(raw)
+            assert_turned_away(raw, *unchecked if checked else refused)
         user, password = TOKEN.split(":")
         rig.port.client(token="", user=user, password=password).upsert("memories", memory("b"))
     assert ids(rig.port.rows("memories")) == ["a", "b"]
     status = str(rig.daemon.status()).encode()
     rig.daemon.stop()
     files = [path for path in rig.daemon.home.rglob("*") if path.is_file()]
-    assert {"catalog", "daemon.log"} < {path.name for path in files}
+    assert {"catalog", "rights", "daemon.log"} < {path.name for path in files}
     for content in (status, *(path.read_bytes() for path in files)):
         assert b"s3cret" not in content
         assert authorization(TOKEN).encode() not in content
 
 
-def test_writes_are_refused_when_milvus_wants_a_token_that_the_daemon_lacks(rigs, standins):
-    rig = rigs(standins(token=TOKEN))
+def test_nothing_is_queued_when_milvus_wants_a_token_that_the_daemon_lacks(rigs, standins):
+    rig = rigs(standins(token=TOKEN), settings=AT_ONCE)
     rig.milvus.create("memories")
-    assert rig.port.rows("memories") == []  # the caller's own token is passed on
-    with fails_with(StatusCode.UNAUTHENTICATED):
-        rig.port.raw(token=None).call("Query", collection_name="memories")
-
-    def assert_refused():
-        with fails_with(StatusCode.UNAUTHENTICATED, "token_file"):
-            rig.port.raw().call("Upsert", WRITE)
-        with pytest.raises(QueueError, match="token_file"):
-            rig.daemon.client().upsert("memories", memory("a"))
-
-    assert_refused()
+    assert rig.port.raw().code("Upsert", WRITE) == 0  # under the caller's own token
+    assert ids(rig.milvus.rows("memories")) == ids(rig.port.rows("memories")) == ["stranger"]
+    assert_turned_away(rig.port.raw(token=None), StatusCode.UNAUTHENTICATED)
     with rig.outage():
         rig.daemon.stop()
         rig.daemon.start()
-        assert_refused()
-    assert rig.accepted() == 0
+        with degraded():
+            rig.port.raw().call("Upsert", WRITE)
+        with pytest.raises(QueueError, match="token_file"):
+            rig.daemon.client().upsert("memories", memory("a"))
+    assert rig.daemon.status()["pending"] == 0
 
 
 def test_writes_are_refused_once_milvus_begins_to_want_a_token(rigs, standin):
@@ -81,13 +80,10 @@ def test_writes_are_refused_once_milvus_begins_to_want_a_token(rigs, standin):
     rig.port.create("memories")
     standin.token = TOKEN
     wait_until(lambda: not rig.daemon.status()["healthy"])
-    with fails_with(StatusCode.UNAUTHENTICATED, "token_file"):
+    with fails_with(StatusCode.UNAUTHENTICATED):
         rig.port.raw().call("Upsert", WRITE)
-    with standin.faults.stall(method="GetVersion") as probe:
-        standin.token = None
-        probe.wait()
-        with fails_with(StatusCode.UNAUTHENTICATED, "token_file"):  # until the probe is answered
-            rig.port.raw().call("Upsert", WRITE)
+    assert rig.accepted() == 0
+    standin.token = None
     wait_until(lambda: rig.daemon.status()["healthy"])
     assert rig.port.raw().code("Upsert", WRITE) == 0
 

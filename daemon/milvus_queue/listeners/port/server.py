@@ -1,6 +1,5 @@
-"""The port's listener: the token check, routing, and errors in the form that SDKs act on."""
+"""The port's listener: routing, and errors in the form that SDKs act on."""
 
-import hmac
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,7 @@ from milvus_queue.core.settings import BadSetting
 from milvus_queue.core.tracebacks import stripped
 from milvus_queue.listeners.port import receiver, streams
 from milvus_queue.milvus import proto
-from milvus_queue.milvus.channel import Channel, Headers, authorization
+from milvus_queue.milvus.channel import Channel, Headers
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.queue import Queue
@@ -55,9 +54,8 @@ _UNARY = {
 
 
 class Port(grpc.GenericRpcHandler):
-    def __init__(self, queue: Queue, channel: Channel, token: str | None) -> None:
+    def __init__(self, queue: Queue, channel: Channel) -> None:
         self._queue, self._channel = queue, channel
-        self._token = authorization(token).encode() if token else None
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
         self._receiver = receiver.Receiver()
         self._streams = 0
@@ -87,25 +85,18 @@ class Port(grpc.GenericRpcHandler):
         await self._server.stop(grace=0.5)
 
     def service(self, handler_call_details: Any) -> Any:
-        # Decided on the headers alone, so that a stranger's message is never read.
-        if self._token:
-            given = dict(handler_call_details.invocation_metadata).get("authorization", "")
-            if not hmac.compare_digest(given.encode(errors="replace"), self._token):
-                return grpc.stream_stream_rpc_method_handler(self._deny)
         path = handler_call_details.method
         # On the wire, a call that we have never heard of is a stream, however short.
         return self._handlers.get(path) or grpc.stream_stream_rpc_method_handler(
             partial(self._stream, path)
         )
 
-    async def _deny(self, _: object, context: Any) -> None:
-        why = "milvus-queue: present the same token as the daemon uses for Milvus"
-        await context.abort(StatusCode.UNAUTHENTICATED, why)
-
     async def _unary(self, method: str, _: object, context: Any) -> bytes:
         try:
+            headers = _headers(context)
+            await self._queue.calls.admit(Call(method, b"", headers, context.time_remaining()))
             payload = await self._receiver.receive(context)
-            call = Call(method, payload, _headers(context), context.time_remaining())
+            call = Call(method, payload, headers, context.time_remaining())
             reply = await self._queue.calls.serve(call)
             if call.reply_headers:
                 await context.send_initial_metadata(call.reply_headers)

@@ -17,11 +17,12 @@ _FIRST_MESSAGE_S, _END_S = 1.0, 0.1
 
 async def relay(queue: Queue, channel: Channel, path: str, headers: Headers, context: Any) -> None:
     operation = path.rpartition("/")[2][:80]
-    await queue.calls.await_milvus(Call(operation, b"", headers, context.time_remaining()))
+    call = Call(operation, b"", headers, context.time_remaining())
+    await queue.calls.await_milvus(call)
     # Only its start is admitted: a stream can stay open for days.
     async with queue.reads.admit(0):
         requests = await _requests(context)
-        upstream = channel.stream(path, requests, context.time_remaining(), headers)
+        upstream = channel.stream(path, requests, context.time_remaining(), call.headers)
     try:
         async for reply in upstream:
             await context.write(reply)

@@ -36,6 +36,10 @@ class Call:
     def __post_init__(self) -> None:
         self.arrived_at = now()
         self.size = self.size or len(self.payload)
+        self.authorization = self.header("authorization")  # the caller's token, if it gave one
+        if not self.authorization:
+            # An empty token is sent as none. With no header at all, the daemon's would be used.
+            self.headers = [*self.headers, ("authorization", "")]
 
     @cached_property
     def request(self) -> Message:

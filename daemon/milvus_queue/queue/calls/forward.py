@@ -55,11 +55,11 @@ class Forwarding:
         if news:
             await self._keeper.changed_in_milvus([lane])
 
-    def from_catalog(self, call: Call) -> bytes | None:
+    def from_catalog(self, call: Call, view: offline.View | None) -> bytes | None:
         """The reply that the catalog holds for a call that Milvus cannot answer now, if any."""
         if call.opaque or call.method not in offline.METHODS:
             return None
         reply = offline.answer(
-            self._catalog, self._link.server, call.method, call.request, call.database, call.lane()
+            self._catalog, self._link.server, call.method, call.request, call.database, view
         )
         return None if reply is None else bytes(reply.SerializeToString())

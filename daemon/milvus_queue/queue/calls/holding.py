@@ -31,8 +31,13 @@ class Holding:
         self._link, self._owners, self._room, self._live = link, owners, room, live
         self.failed_for_outage = 0
 
-    async def until_served(self, call: Call, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Try until `attempt` raises none of the errors which say that it did nothing."""
+    async def until_served(
+        self, call: Call, attempt: Callable[[], Awaitable[T]], cause: str = ""
+    ) -> T:
+        """Try until `attempt` raises none of the errors which say that it did nothing.
+
+        Calls that give a `cause` wait apart, and cannot crowd the others out of the waiting room.
+        """
         tries = 0
         while True:
             try:
@@ -41,18 +46,18 @@ class Holding:
                 refusal = type(error)(f"{stripped(error)} {NOT_KEPT}", **vars(error))
             tries += 1
             try:
-                worth_trying = await self._wait(call, refusal, tries)
+                worth_trying = await self._wait(call, refusal, tries, cause)
             except Overloaded as full:
                 raise Overloaded(f"{full}. {refusal}") from None
             if not worth_trying:
                 self.failed_for_outage += isinstance(refusal, MilvusAway)
                 raise refusal
 
-    async def _wait(self, call: Call, refusal: Exception, tries: int) -> bool:
+    async def _wait(self, call: Call, refusal: Exception, tries: int, cause: str) -> bool:
         """Returns whether the call should be tried again."""
         link = self._link
         if not link.up and not isinstance(refusal, Overloaded):
-            with self._room.place("Milvus", call.size):
+            with self._room.place(cause or "Milvus", call.size):
                 return await link.changed.until(
                     lambda: link.up, self._patience_s(call, link.down_at)
                 )
@@ -60,7 +65,7 @@ class Holding:
         owner = next((o for o in map(self._owners.of, lanes) if o.held), None)
         if not (patience_s := self._patience_s(call, owner.held_since() if owner else now())):
             return False
-        with self._room.place(owner.lane if owner else "its turn", call.size):
+        with self._room.place(cause or (owner.lane if owner else "its turn"), call.size):
             if (
                 owner
                 and isinstance(refusal, MilvusAway)

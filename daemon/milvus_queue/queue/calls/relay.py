@@ -50,9 +50,7 @@ class Relay:
             await link.opened(lane, timeout_s)
         if call.send:
             return await call.send(call.payload, timeout_s)
-        # An empty token is sent as none. With no header at all, the daemon's would be used.
-        headers = call.headers if call.header("authorization") else [*call.headers, _NO_TOKEN]
-        return await link.send(proto.SERVICE + call.method, call.payload, timeout_s, headers)
+        return await link.send(proto.SERVICE + call.method, call.payload, timeout_s, call.headers)
 
     def raise_if_repeatable(self, call: Call, fault: Fault) -> None:
         """After any other broken call, the caller gets the status that it would have directly."""
@@ -65,9 +63,6 @@ class Relay:
             return False
         fault = self._link.fault_in(decode_reply(call.method, reply))
         return fault is not None and fault.code in faults.RECOVERING
-
-
-_NO_TOKEN = ("authorization", "")
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:

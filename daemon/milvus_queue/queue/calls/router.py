@@ -4,6 +4,7 @@ from functools import partial
 
 from milvus_queue.core.errors import Forbidden, MilvusAway, Overloaded, QueueFull
 from milvus_queue.milvus import methods
+from milvus_queue.queue.calls.access import Access
 from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.calls.changes import Changes
 from milvus_queue.queue.calls.forward import Forwarding
@@ -18,6 +19,7 @@ class Calls:
     def __init__(
         self,
         ledger: Ledger,
+        access: Access,
         writes: Writes,
         changes: Changes,
         forwarding: Forwarding,
@@ -27,31 +29,40 @@ class Calls:
     ) -> None:
         self._ledger, self._writes, self._changes = ledger, writes, changes
         self._forwarding, self._holding, self._waiting = forwarding, holding, waiting
-        self._refusals = refusals
+        self._access, self._refusals = access, refusals
+
+    async def admit(self, call: Call) -> None:
+        """Judge a call by its token. A listener does this before it reads the message."""
+        attempt = partial(self._access.admit, call)
+        await self._holding.until_served(call, attempt, cause="a check of its token")
 
     async def serve(self, call: Call) -> bytes:
         """Raises `QueueError`, or a `Fault` whose gRPC status is the caller's to have."""
         call.seq = self._ledger.last
         try:
-            return await self._holding.until_served(call, partial(self._attempt, call))
+            reply = await self._holding.until_served(call, partial(self._attempt, call))
         except (MilvusAway, QueueFull, Overloaded, Forbidden) as error:
             if call.method in methods.WRITES:
                 self._refusals.note(error, call.request.collection_name)
             raise
+        await self._access.prepare_for_outage(call)
+        return reply
 
     async def await_milvus(self, call: Call) -> None:
         """Hold a call that the listener relays itself, such as a stream, until Milvus is there."""
+        await self.admit(call)
         attempt = partial(self._waiting.require_milvus, call.method, None)
         await self._holding.until_served(call, attempt)
 
     async def _attempt(self, call: Call) -> bytes:
         if call.method in methods.WRITES:
             return await self._writes.serve(call)
+        await self._access.admit(call)  # again, since the token may be revoked while a call is held
         try:
             await self._waiting.require_milvus(call.method, None)
             changes = call.method in methods.CHANGES
             return await (self._changes if changes else self._forwarding).serve(call)
         except (MilvusAway, Overloaded):
-            if (reply := self._forwarding.from_catalog(call)) is None:
+            if (reply := self._forwarding.from_catalog(call, self._access.view(call))) is None:
                 raise
             return reply

@@ -7,6 +7,7 @@
     unable to journal it         attended             held
 
 So a limit that a site has raised, and a rule that the door has never heard of, come out right.
+The door is also unable to journal a write that the daemon's own token could not deliver.
 """
 
 from contextlib import suppress
@@ -25,6 +26,7 @@ from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.milvus.link import Link
 from milvus_queue.queue.advice import Advice
+from milvus_queue.queue.calls.access import Access
 from milvus_queue.queue.calls.attending import Attending
 from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.calls.relay import Relay
@@ -46,6 +48,7 @@ class Writes:
         link: Link,
         catalog: Catalog,
         owners: Owners,
+        access: Access,
         intake: Intake,
         attending: Attending,
         relay: Relay,
@@ -55,7 +58,7 @@ class Writes:
     ) -> None:
         self._link, self._catalog, self._owners, self._intake = link, catalog, owners, intake
         self._attending, self._relay, self._waiting = attending, relay, waiting
-        self._advice, self._live = advice, live
+        self._access, self._advice, self._live = access, advice, live
 
     async def serve(self, call: Call) -> bytes:
         try:
@@ -63,6 +66,9 @@ class Writes:
         except InvalidWrite as error:
             # No write to such a name can be pending, so there is no turn to wait for.
             return self._refuse(call, error) if self._link.away else await self._relay.send(call)
+        await self._access.require(call, lane)
+        if not await self._access.can_deliver(call, lane):
+            return await self.attend(call, lane, "a write that the daemon's token cannot deliver")
         try:
             return await self._journal(call, lane, even_if_unsure=not self._can_attend(lane))
         except _Unsure as unsure:

@@ -1,0 +1,89 @@
+"""Asking Milvus whether a token holds a right, without using that right.
+
+Milvus checks a call's token and privilege before it looks at the contents. A probe is therefore a
+call that cannot change or return a row: the caller holds the right unless Milvus denies the call.
+"""
+
+from typing import Any, NamedTuple
+
+from grpc import StatusCode
+
+from milvus_queue.core.ops import DEFAULT_DATABASE, DEFAULT_PARTITION
+from milvus_queue.milvus import proto
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.link import Link, decode_reply
+
+PROBE_TIMEOUT_S = 5.0
+
+# No collection can have this name, so only a grant on every collection lets a call to it through.
+EVERY_COLLECTION = "*"
+
+ON_ROWS = ("Insert", "Upsert", "Delete", "Query", "Search")
+ON_COLLECTION = (
+    *("DescribeCollection", "HasCollection", "DescribeIndex", "GetLoadState"),
+    *("GetLoadingProgress", "ShowPartitions", "HasPartition"),
+)
+ON_DATABASE = ("ShowCollections", "ListAliases", "DescribeDatabase")
+# Each list holds only what its caller may see. These are the fields with the names.
+LISTS = {
+    "ListDatabases": "db_names",
+    "ShowCollections": "collection_names",
+    "ListAliases": "aliases",
+}
+
+# A coordinator checks these too, so an error may have come before the check. Only success counts.
+_CHECKED_TWICE = frozenset({*LISTS, "DescribeCollection", "DescribeDatabase", "DescribeAlias"})
+_CONTENTS: dict[str, dict[str, Any]] = {
+    # An empty filter will not do: Lite reads it as "every row". This one cannot be parsed.
+    "Delete": {"expr": ")"},
+    "Query": {"expr": ")"},
+    "HasPartition": {"partition_name": DEFAULT_PARTITION},
+}
+_BAD_TOKEN = (StatusCode.UNAUTHENTICATED, 1400)
+_DENIED = (StatusCode.PERMISSION_DENIED, 1401)
+
+
+class Right(NamedTuple):
+    """The right to call `method`. Milvus judges a name as it is given, even if it is an alias."""
+
+    method: str
+    database: str = DEFAULT_DATABASE
+    name: str = ""
+
+    @property
+    def everywhere(self) -> "Right":
+        return Right(self.method, self.database, EVERY_COLLECTION)
+
+
+CONNECT = Right("Connect")  # every valid token holds it
+LIST_DATABASES = Right("ListDatabases")
+
+
+def is_bad_token(fault: Fault) -> bool:
+    return fault.code in _BAD_TOKEN
+
+
+def is_denial(fault: Fault) -> bool:
+    return fault.code in _DENIED
+
+
+async def probe(link: Link, authorization: str, right: Right) -> tuple[str, ...]:
+    """Returns if the token holds the right, with the names that Milvus showed if it is a list.
+
+    Raises `Fault`. One that is neither `is_bad_token` nor `is_denial` says nothing of the right.
+    """
+    method, database, name = right
+    request = proto.request_type(method)(**_CONTENTS.get(method, {}))
+    if proto.has_option(method, "db_name"):
+        request.db_name = database
+    if name:
+        setattr(request, "alias" if method == "DescribeAlias" else "collection_name", name)
+    headers = [("authorization", authorization), ("dbname", database)]
+    answer = await link.send(
+        proto.SERVICE + method, request.SerializeToString(), PROBE_TIMEOUT_S, headers
+    )
+    reply = decode_reply(method, answer)
+    fault = link.fault_in(reply)
+    if fault and (method in _CHECKED_TWICE or is_bad_token(fault) or is_denial(fault)):
+        raise fault
+    return tuple(getattr(reply, LISTS[method])) if method in LISTS else ()

@@ -1,0 +1,91 @@
+"""One token, and what probes have shown of its rights."""
+
+import asyncio
+import base64
+import binascii
+import math
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from milvus_queue.core.ops import split_lane
+from milvus_queue.milvus import privileges
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.privileges import EVERY_COLLECTION, Right
+
+NEVER = -math.inf
+
+
+@dataclass(slots=True)
+class Sighting:
+    """What Milvus last said of one right. Times are the event loop's."""
+
+    held: bool = False
+    names: tuple[str, ...] = ()  # what a list showed
+    seen_at: float = NEVER  # when the last probe that settled the matter was sent
+    asked_at: float = NEVER  # when the last probe was sent, whatever came of it
+    used_at: float = NEVER  # when a call last relied on the right
+    probe: asyncio.Task[Fault | None] | None = None  # in flight
+
+
+@dataclass(eq=False)
+class Identity:
+    authorization: str = field(repr=False)  # the header as presented: this is the token
+    is_daemon: bool
+    active_at: float
+    hashed: bytes = b""  # the slow hash, once it has been made
+    databases: set[str] = field(default_factory=set)  # those that its calls have named
+    lanes: set[str] = field(default_factory=set)  # likewise, with aliases unresolved
+    sightings: dict[Right, Sighting] = field(default_factory=dict)
+
+    def proof(self, right: Right) -> Sighting | None:
+        """The latest sighting that shows the right held, here or on every collection."""
+        found = None
+        for covering in (right, right.everywhere):
+            seen = self.sightings.get(covering)
+            if seen and seen.held and (found is None or seen.seen_at > found.seen_at):
+                found = seen
+        return found
+
+    def shown(self, right: Right) -> tuple[str, ...] | None:
+        """The names that Milvus showed, which only a list has. None if the right is not held."""
+        proof = self.proof(right)
+        return proof.names if proof else None
+
+    def rights_to_probe(
+        self, databases: Iterable[str], lanes: Iterable[str], aliases: Container[str]
+    ) -> Iterator[Right]:
+        """Every right that an outage can call for in these places.
+
+        The catalog was fetched with the daemon's token, so that token may be told all of it, and
+        only its rights on rows are probed.
+        """
+        describing = not self.is_daemon
+        if describing:
+            yield privileges.LIST_DATABASES
+        for database in databases:
+            for method in privileges.ON_ROWS:
+                yield Right(method, database, EVERY_COLLECTION)
+            for method in privileges.ON_DATABASE if describing else ():
+                yield Right(method, database)
+        by_name: dict[str, list[str]] = {}  # for each database, what no wildcard grant covers
+        for lane in lanes:
+            database, name = split_lane(lane)
+            if database not in by_name:
+                by_name[database] = [
+                    method
+                    for method in privileges.ON_ROWS
+                    if not self.proof(Right(method, database, EVERY_COLLECTION))
+                ] + [*privileges.ON_COLLECTION] * describing
+            for method in by_name[database]:
+                yield Right(method, database, name)
+            if describing and lane in aliases:
+                yield Right("DescribeAlias", database, name)
+
+
+def user_of(authorization: str) -> str:
+    """The user that a token names, in hex. It is empty for an API key, which is all secret."""
+    try:
+        user, colon, _ = base64.b64decode(authorization.encode(errors="replace")).partition(b":")
+    except binascii.Error:
+        return ""
+    return user.hex() if colon else ""

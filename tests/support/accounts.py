@@ -1,0 +1,30 @@
+"""A user with a role of its own, on the stand-in or on a full Milvus that checks tokens.
+
+ann = Account(milvus, "ann").grant("notes", "Insert", "Query")      # or on "*"
+ann.token, ann.header, ann.revoke("notes", "Insert"), ann.change_password()
+"""
+
+from tests.support.raw import authorization
+
+
+class Account:
+    def __init__(self, server, name):
+        self._admin, self.name, self._role = server.admin, name, f"r_{name}"
+        self.password = f"s3cret-of-{name}"
+        self.token = f"{name}:{self.password}"
+        self.header = authorization(self.token)
+        self._admin.create_user(name, self.password)
+        self._admin.create_role(self._role)
+        self._admin.grant_role(name, self._role)
+
+    def grant(self, collection, *privileges):
+        for privilege in privileges:
+            self._admin.grant_privilege(self._role, "Collection", privilege, collection)
+        return self
+
+    def revoke(self, collection, privilege):
+        self._admin.revoke_privilege(self._role, "Collection", privilege, collection)
+
+    def change_password(self):
+        """`token` stays as it was, and so becomes wrong."""
+        self._admin.update_password(self.name, self.password, "another-password")
