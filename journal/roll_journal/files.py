@@ -53,9 +53,10 @@ def open_private(path: Path) -> BinaryIO:
 
 def _give_to_owner(path: Path) -> None:
     # A file that root made during maintenance must not lock the journal's own user out.
-    # In a directory of its own, root may be running without the right to change owners.
+    # In a container, root may be running without the right to change owners.
     if os.geteuid() == 0 and (parent := path.parent.stat()).st_uid != 0:
-        os.chown(path, parent.st_uid, parent.st_gid, follow_symlinks=False)
+        with suppress(PermissionError):
+            os.chown(path, parent.st_uid, parent.st_gid, follow_symlinks=False)
 
 
 def draft_of(path: Path) -> Path:

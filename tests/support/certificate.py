@@ -24,10 +24,12 @@ class Certificate(NamedTuple):
         return paths
 
 
-def make_certificate():
+def make_certificate(name=None):
+    """With a `name`, it is valid for that name alone."""
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name or "localhost")])
     hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address(HOST))]
+    hosts = [x509.DNSName(name)] if name else hosts
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
     certificate = (
         x509.CertificateBuilder()

@@ -11,6 +11,7 @@ import click
 from milvus_queue.cli.failures import failure_of
 from milvus_queue.cli.options import Place, with_place
 from milvus_queue.client import places
+from milvus_queue.process.init import leave_pid_1
 
 
 @click.command()
@@ -40,6 +41,7 @@ def serve(
     Example:
       milvus-queue serve --milvus http://127.0.0.1:19530
     """
+    leave_pid_1()
     # Until the daemon serves there is nothing to finish, and a replay changes nothing.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))

@@ -50,6 +50,10 @@ class Milvus(Section, frozen=True):
     uri: str = EMBEDDED
     token_file: Path | None = None
     ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    server_name: str | None = None
+    rest_uri: str | None = None
     version: str | None = None
 
 
@@ -86,6 +90,7 @@ class Port(Section, frozen=True):
     key_file: Path | None = None
     wait: Wait = Wait(120)
     queue_auto_id: Patterns = Patterns()
+    allow_plaintext: bool = False
 
 
 class Http(Section, frozen=True):

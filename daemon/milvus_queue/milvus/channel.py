@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 import grpc
 from grpc.aio import AioRpcError, Metadata
 
+from milvus_queue.milvus.endpoint import Proxy, Tls, is_loopback, proxy_for
+
 Headers: TypeAlias = Sequence[tuple[str, str | bytes]]
 
 REPLY_BYTES = 512 << 20
@@ -29,6 +31,11 @@ def authorization(token: str) -> str:
     return base64.b64encode(token.encode()).decode()
 
 
+def _credentials(tls: Tls) -> grpc.ChannelCredentials:
+    files = (tls.ca_file, tls.key_file, tls.cert_file)
+    return grpc.ssl_channel_credentials(*(file.read_bytes() if file else None for file in files))
+
+
 class Transport(Protocol):
     """What the link needs of a connection. Failures are raised as `AioRpcError`."""
 
@@ -40,18 +47,24 @@ class Transport(Protocol):
 
 
 class Channel:
-    def __init__(self, uri: str, token: str | None, authority_pem: bytes | None = None) -> None:
+    def __init__(self, uri: str, token: str | None, tls: Tls) -> None:
         parts = urlsplit(uri)
         self._address = uri if parts.scheme == "unix" else parts.netloc
-        self._tls = grpc.ssl_channel_credentials(authority_pem) if parts.scheme == "https" else None
+        self._tls = _credentials(tls) if parts.scheme == "https" else None
+        self._options: list[tuple[str, Any]] = [*_OPTIONS]
+        if self._tls and tls.server_name:
+            self._options.append(("grpc.ssl_target_name_override", tls.server_name))
+        if is_loopback(parts.hostname or ""):
+            self._options.append(("grpc.enable_http_proxy", 0))
+        self._proxy = proxy_for(uri)  # gRPC follows the environment by itself; this is for advice
         self._token: Headers = [("authorization", authorization(token))] if token else []
         self._channel = self._connect()
 
     def _connect(self) -> grpc.aio.Channel:
         self._methods: dict[str, Any] = {}
         if self._tls:
-            return grpc.aio.secure_channel(self._address, self._tls, _OPTIONS)
-        return grpc.aio.insecure_channel(self._address, _OPTIONS)
+            return grpc.aio.secure_channel(self._address, self._tls, self._options)
+        return grpc.aio.insecure_channel(self._address, self._options)
 
     def _headers(self, headers: Headers) -> tuple[tuple[str, str | bytes], ...]:
         """A call carries the daemon's token unless it has its own, and an empty one means none."""
@@ -67,6 +80,10 @@ class Channel:
         )
         try:
             reply: bytes = await method(request, timeout=timeout_s, metadata=self._headers(headers))
+        except AioRpcError as error:
+            if self._proxy and error.code() == grpc.StatusCode.UNAVAILABLE:
+                raise self._blame(self._proxy, error) from None
+            raise
         except asyncio.CancelledError:
             task = asyncio.current_task()
             if task and task.cancelling():
@@ -74,6 +91,13 @@ class Channel:
             reason = "Milvus stopped answering, so its connection was closed"
             raise AioRpcError(grpc.StatusCode.CANCELLED, Metadata(), Metadata(), reason) from None
         return reply
+
+    @staticmethod
+    def _blame(proxy: Proxy, error: AioRpcError) -> AioRpcError:
+        """The hint goes before gRPC's own cause, which is long and may be cut short."""
+        opening, mark, cause = (error.details() or "").rpartition("; last error: ")
+        details = f"{opening}{mark}{proxy.hint()}: {cause}"
+        return AioRpcError(error.code(), Metadata(), Metadata(), details)
 
     def stream(
         self,

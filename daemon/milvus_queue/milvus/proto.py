@@ -27,7 +27,8 @@ def request_type(method: str) -> Any:
 
 @cache
 def reply_type(method: str) -> Any:
-    return GetMessageClass(METHODS[method].output_type)
+    """A REST route may stand for a method that this pymilvus lacks. Its reply is only a status."""
+    return GetMessageClass(METHODS[method].output_type) if method in METHODS else common.Status
 
 
 def has_option(method: str, field: str) -> bool:

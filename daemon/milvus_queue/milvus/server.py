@@ -34,6 +34,7 @@ class Feature(Enum):
     NAMESPACES = _Support("a namespace", (2, 6, 2), in_lite=False)
     REFUSES_REPEATED_KEYS = _Support("refusing a key twice in one upsert", (2, 6, 8), in_lite=False)
     FIELD_OPS = _Support("field_ops", (2, 6, 17), in_lite=False)
+    NATIVE_REST = _Support("JSON fields and arrays as plain JSON in REST", (3, 0, 1), in_lite=True)
 
 
 class Server:

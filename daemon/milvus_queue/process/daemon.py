@@ -13,14 +13,13 @@ from milvus_queue.core import records
 from milvus_queue.core.errors import QueueError
 from milvus_queue.core.settings import EMBEDDED, Live
 from milvus_queue.listeners.monitoring import Monitor
-from milvus_queue.listeners.port.server import Port
 from milvus_queue.listeners.socket.api import Api
 from milvus_queue.listeners.socket.server import SocketServer
 from milvus_queue.milvus.channel import Channel
 from milvus_queue.milvus.lite.embedded import Embedded
-from milvus_queue.process import memory, systemd
+from milvus_queue.process import memory, port, systemd
 from milvus_queue.process.launch import Launch
-from milvus_queue.process.settings import address
+from milvus_queue.process.sockets import Sockets, describe
 from milvus_queue.process.watching import watch_segments, watch_settings
 from milvus_queue.queue.queue import Queue
 from milvus_queue.queue.status import status_of
@@ -34,14 +33,16 @@ _LOOP_STALL_S = 30.0
 
 
 class Daemon:
-    def __init__(self, launch: Launch, ledger: Ledger, monitor: Monitor | None) -> None:
-        self._launch, self._monitor = launch, monitor
+    def __init__(
+        self, launch: Launch, opened: Sockets, ledger: Ledger, monitor: Monitor | None
+    ) -> None:
+        self._launch, self._opened, self._monitor = launch, opened, monitor
         self._loop = asyncio.get_running_loop()
         self._stop = asyncio.Event()
         uri = launch.settings.milvus.uri
         self._embedded = Embedded(launch.directory) if uri == EMBEDDED else None
         self._channel = Channel(
-            self._embedded.uri if self._embedded else uri, launch.token, launch.authority
+            self._embedded.uri if self._embedded else uri, launch.token, launch.milvus_tls
         )
         self._queue = queue = Queue(
             ledger,
@@ -65,7 +66,7 @@ class Daemon:
             async with asyncio.TaskGroup() as tasks:
                 endless = [self._queue.run(self._milvus_started), self._tick()]
                 endless += [embedded.supervise()] if embedded else []
-                if address(self._launch.settings.port.listen):
+                if self._opened.port:
                     endless.append(queue.rights.run())
                 running = [*map(tasks.create_task, endless)]
                 tasks.create_task(watch_settings(queue, self._launch.sources, self._stop))
@@ -84,18 +85,19 @@ class Daemon:
         log.info("stopped", pending=queue.ledger.state.pending)
 
     async def _serve(self) -> None:
-        launch = self._launch
+        launch, opened = self._launch, self._opened
         async with AsyncExitStack() as listeners:
             listeners.callback(self._stop.set)  # the watchers end promptly only on this
-            port = "off"
-            if listen := address(launch.settings.port.listen):
-                server = Port(self._queue, self._channel)
-                port = f"{listen[0]}:{await server.start(*listen, launch.tls)}"
-                listeners.push_async_callback(server.stop)
             listeners.callback(self._sockets.close)
             listeners.callback(launch.socket.unlink, missing_ok=True)
-            for listener in (self._bind(), *systemd.passed_sockets()):
+            for listener in (self._bind(), *opened.unix):
                 await self._sockets.serve(listener)
+            for listener in opened.unwanted:
+                port.turn_away(listener)
+            if opened.port:
+                await listeners.enter_async_context(
+                    port.serving(launch, opened.port, self._queue, self._channel)
+                )
             if self._monitor:
                 self._monitor.overdue = self._queue.heartbeat.overdue
                 self._monitor.status = self._status_from_thread
@@ -103,7 +105,7 @@ class Daemon:
             log.info(
                 "ready",
                 socket=str(launch.socket),
-                port=port,
+                port=", ".join(map(describe, opened.port)) or "off",
                 milvus=self._queue.ledger.state.target,
             )
             systemd.notify("READY=1")

@@ -1,6 +1,5 @@
 """Settings: flags override MILVUS_QUEUE_* variables, which override the file."""
 
-import ipaddress
 import os
 import re
 import tomllib
@@ -142,7 +141,7 @@ def _checked(given: _Given) -> Any:
             address(value)
         if key == "version" and not re.fullmatch(r"v?\d+\.\d+(\.\d+)?", value):
             raise ValueError('it must be a Milvus release, like "2.6.17"')
-        return _canonical_uri(value) if key == "uri" else value
+        return _canonical_uri(value) if key in ("uri", "rest_uri") else value
     except (msgspec.ValidationError, ValueError) as error:
         choices = f"; use {', '.join(get_args(kind))}" if get_origin(kind) is Literal else ""
         raise BadSetting(f"bad {section}.{key} {given.source}: {error}{choices}") from None
@@ -170,13 +169,6 @@ def address(listen: str) -> tuple[str, int] | None:
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ValueError(f"{listen!r} is neither HOST:PORT, like 127.0.0.1:19531, nor off")
     return "127.0.0.1" if host.lower() == "localhost" else host.strip("[]"), int(port)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _canonical_uri(uri: str) -> str:

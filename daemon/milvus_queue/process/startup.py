@@ -4,7 +4,7 @@ import gc
 import resource
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import structlog
 import uvloop
@@ -15,6 +15,7 @@ from milvus_queue.listeners.monitoring import Monitor
 from milvus_queue.process import systemd
 from milvus_queue.process.launch import Launch
 from milvus_queue.process.settings import address, target_of
+from milvus_queue.process.sockets import open_sockets
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Journal, Locked, Log, MemoryJournal, RollCycle, files
 
@@ -31,14 +32,16 @@ def run(launch: Launch, *, in_memory: bool, retarget: bool) -> None:
     files.make_directory(launch.directory)
     with files.lock(launch.directory, sign=True) if in_memory else nullcontext():
         journal = _open_journal(launch, in_memory)
-        launch.directory.chmod(0o700)
+        with suppress(PermissionError):  # another's, as a container's volume is; files stay private
+            launch.directory.chmod(0o700)
+        opened = open_sockets(launch)  # before the replay, so that clients wait and are not refused
         monitor = _start_monitor(launch.settings.http.listen)
         ledger = _replay(launch, journal, retarget)
         # Imported late: pymilvus is slow to load, and a refusal should not wait for it.
         from milvus_queue.process.daemon import Daemon
 
         async def serve() -> None:
-            await Daemon(launch, ledger, monitor).run()
+            await Daemon(launch, opened, ledger, monitor).run()
 
         uvloop.run(serve())
 
@@ -113,7 +116,7 @@ def _progress() -> Callable[[int], None]:
 
 def _allow_enough_files() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 4 * limits.CONNECTIONS
+    wanted = 8 * limits.CONNECTIONS  # a gRPC connection takes three: its own, and the relay's two
     if 0 <= soft < wanted:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)

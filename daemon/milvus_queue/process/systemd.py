@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 from contextlib import suppress
+from itertools import chain, repeat
 
 _FIRST_PASSED_DESCRIPTOR = 3
 
@@ -22,14 +23,16 @@ def watchdog_s() -> float | None:
     return int(microseconds) / 1e6 if microseconds and ours else None
 
 
-def passed_sockets() -> list[socket.socket]:
+def passed_sockets() -> list[tuple[str, socket.socket]]:
+    """Each with its FileDescriptorName."""
     if os.environ.get("LISTEN_PID") != str(os.getpid()):
         return []
     count = int(os.environ.get("LISTEN_FDS", 0))
     sockets = [socket.socket(fileno=_FIRST_PASSED_DESCRIPTOR + place) for place in range(count)]
     for passed in sockets:
         passed.set_inheritable(False)
-    return sockets
+    names = os.environ.get("LISTEN_FDNAMES", "").split(":")
+    return list(zip(chain(names, repeat("")), sockets, strict=False))
 
 
 def logs_to_journald() -> bool:

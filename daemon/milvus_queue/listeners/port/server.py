@@ -1,7 +1,9 @@
-"""The port's listener: routing, and errors in the form that SDKs act on."""
+"""gRPC on the port: routing, and errors in the form that SDKs act on."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 import structlog
@@ -16,9 +18,9 @@ from milvus_queue.core.errors import (
     Overloaded,
     QueueError,
 )
-from milvus_queue.core.settings import BadSetting
 from milvus_queue.core.tracebacks import stripped
 from milvus_queue.listeners.port import receiver, streams
+from milvus_queue.listeners.port.health import Health
 from milvus_queue.milvus import proto
 from milvus_queue.milvus.channel import Channel, Headers
 from milvus_queue.milvus.faults import Fault
@@ -33,7 +35,6 @@ _OPTIONS = (
     # gRPC cancels calls, with no reason given, once this many wait for the loop to accept them.
     ("grpc.server.max_pending_requests", 1 << 20),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
-    ("grpc.so_reuseport", 0),  # or a second daemon would share the port in silence
     # SDKs ping every 10 s, idle or not, and by default a server hangs up on that.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),
@@ -59,32 +60,26 @@ class Port(grpc.GenericRpcHandler):
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
         self._receiver = receiver.Receiver()
         self._streams = 0
+        self.in_flight = 0  # streams are not counted, since they may never end
+        self.health = Health(queue.heartbeat.overdue)
         unary = grpc.stream_unary_rpc_method_handler  # the same on the wire, but read on demand
         self._handlers: dict[str, Any] = {
             path: unary(partial(self._unary, name)) for path, name in _UNARY.items()
         }
 
-    async def start(self, host: str, port: int, tls: tuple[bytes, bytes] | None) -> int:
-        """`tls` is a private key and its certificate. Returns the port that was bound."""
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        try:
-            if tls:
-                bound = self._server.add_secure_port(address, grpc.ssl_server_credentials([tls]))
-            else:
-                bound = self._server.add_insecure_port(address)
-        except RuntimeError:
-            raise BadSetting(
-                f"cannot listen on {address}: it is in use or not this host's"
-                f"{', or the certificate and key do not match' if tls else ''}. "
-                "Choose another with --listen HOST:PORT, or use --listen off"
-            ) from None
+    async def start(self, path: Path) -> None:
+        """gRPC listens only on this private socket. Clients reach it through the front."""
+        path.unlink(missing_ok=True)  # the directory's lock shows that nobody is using it
+        self._server.add_insecure_port(f"unix:{quote(str(path))}")
+        path.chmod(0o600)
         await self._server.start()
-        return bound
 
-    async def stop(self) -> None:
-        await self._server.stop(grace=0.5)
+    async def stop(self, grace_s: float) -> None:
+        await self._server.stop(grace_s)
 
     def service(self, handler_call_details: Any) -> Any:
+        if probe := self.health.handlers.get(handler_call_details.method):
+            return probe  # an orchestrator's probe has no token
         path = handler_call_details.method
         # On the wire, a call that we have never heard of is a stream, however short.
         return self._handlers.get(path) or grpc.stream_stream_rpc_method_handler(
@@ -92,6 +87,7 @@ class Port(grpc.GenericRpcHandler):
         )
 
     async def _unary(self, method: str, _: object, context: Any) -> bytes:
+        self.in_flight += 1
         try:
             headers = _headers(context)
             await self._queue.calls.admit(Call(method, b"", headers, context.time_remaining()))
@@ -107,6 +103,8 @@ class Port(grpc.GenericRpcHandler):
             # Left to gRPC this is UNKNOWN, which pymilvus retries for minutes.
             log.exception("a call failed on a fault in the daemon", call=method)
             _fail(context, OutcomeUnknown(f"milvus-queue failed on this call: {error!r}"))
+        finally:
+            self.in_flight -= 1
         return b""
 
     async def _stream(self, path: str, _: object, context: Any) -> None:

@@ -1,0 +1,185 @@
+"""From a REST request to the call of its gRPC twin, and from the call's reply to a response.
+
+    the request                              its twin             the response
+    a v2 write or read that is understood    says all of it       the daemon's, or Milvus's own
+    anything else                            holds only names     Milvus's own
+
+So a request that the daemon cannot read still waits, and holds others up, as its twin would.
+"""
+
+import base64
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from multidict import MultiMapping
+
+from milvus_queue.core.errors import MilvusAway
+from milvus_queue.core.ops import DEFAULT_DATABASE
+from milvus_queue.listeners.rest import reads, routes, writes
+from milvus_queue.listeners.rest.body import Body, Form, require
+from milvus_queue.listeners.rest.exchange import Exchange
+from milvus_queue.listeners.rest.replies import Refusal
+from milvus_queue.listeners.rest.values import Spelling
+from milvus_queue.milvus import proto
+from milvus_queue.milvus.catalog import Collection, lane_if_valid
+from milvus_queue.milvus.channel import Headers
+from milvus_queue.milvus.fields.base import Unsupported
+from milvus_queue.milvus.fields.scalars import Integer
+from milvus_queue.milvus.http import HttpChannel, Request, Response
+from milvus_queue.milvus.link import decode_reply
+from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.server import Feature
+from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.queue import Queue
+from milvus_queue.signals import now
+
+_FORMS: dict[str, type[Form]] = {
+    f"{routes.V2}entities/{form.__name__.lower()}": form
+    for form in (writes.Insert, writes.Upsert, writes.Delete, reads.Get, reads.Query, reads.Search)
+}
+_FALSE = ("0", "f", "false")
+_LITE = (
+    "Milvus Lite has no REST API, and the daemon itself serves only insert, upsert, delete, get, "
+    f"query and search under {routes.V2}entities/. Use a gRPC SDK on this port for"
+)
+
+
+class _Twin(NamedTuple):
+    method: str
+    request: Message
+    spell: Callable[[Message], Response] | None = None  # None if `request` holds only names
+    refusal: Refusal | None = None
+    integer_keys: bool = False
+
+
+class RestApi:
+    def __init__(self, queue: Queue, http: HttpChannel) -> None:
+        self._queue, self._http = queue, http
+
+    async def admit(self, headers: MultiMapping[str], deadline: float) -> None:
+        await self._queue.calls.admit(_call(routes.OTHER, b"", headers, deadline))
+
+    async def answer(self, request: Request, deadline: float) -> Response:
+        twin = await self._twin(request, deadline)
+        call = _call_of(twin.method, twin.request, request, deadline)
+        exchange = Exchange(self._http, request, twin.method, call.payload)
+        exchange.refusal, exchange.integer_keys = twin.refusal, twin.integer_keys
+        if twin.spell:
+            exchange.by_grpc = partial(self._by_grpc, twin.method, call.headers)
+        if not self._queue.link.server.lite:
+            call.send = exchange.send
+        call.opaque, call.size = not twin.spell, max(call.size, len(request.body))
+        try:
+            reply = await self._queue.calls.serve(call)
+        except MilvusAway as away:
+            detail = f" Last, {exchange.fault.reason}." if exchange.fault else ""
+            raise MilvusAway(f"{away}{detail}") from None
+        if not (response := exchange.response_behind(reply)):
+            message = self._successful(twin.method, reply)
+            assert twin.spell, "only Milvus can serve a call that holds only names"
+            response = twin.spell(message)
+        response.headers.extend(call.reply_headers)
+        return response
+
+    async def _by_grpc(
+        self, method: str, headers: Headers, payload: bytes, timeout_s: float | None
+    ) -> bytes:
+        return await self._queue.link.send(proto.SERVICE + method, payload, timeout_s, headers)
+
+    def _successful(self, method: str, reply: bytes) -> Message:
+        message = decode_reply(method, reply)
+        if fault := self._queue.link.fault_in(message):
+            assert isinstance(fault.code, int)
+            raise Refusal(fault.code, proto.status_of(message).reason)
+        return message
+
+    async def _twin(self, request: Request, deadline: float) -> _Twin:
+        path, _, query = request.target.partition("?")
+        path, link = unquote(path), self._queue.link
+        method = routes.TWINS.get(path, routes.OTHER)
+        form = _FORMS.get(path) if request.method == "POST" else None
+        if link.server.lite and not form:
+            raise Refusal.no_rest(f"{_LITE} anything else")
+        if request.method == "POST" and method != routes.OTHER:
+            body = Body(request.body)
+        else:
+            body = Body(msgspec.json.encode(dict(parse_qsl(query))))
+        header = request.headers.get("DB-Name") if path.startswith(routes.V2) else None
+        database = body.name("dbName") or _text(header or DEFAULT_DATABASE)
+        refusal = None
+        try:
+            if form:
+                return await self._understand(method, form, body, database, request, deadline)
+        except Refusal as doubt:
+            if link.server.lite or link.away:  # otherwise Milvus is the judge
+                raise
+            refusal = Refusal(doubt.code, str(doubt))
+        except Unsupported as what:
+            if link.server.lite:
+                raise Refusal.no_rest(f"{_LITE} {what}") from None
+        return _Twin(method, routes.names_only(method, database, body), refusal=refusal)
+
+    async def _understand(
+        self,
+        method: str,
+        form: type[Form],
+        body: Body,
+        database: str,
+        request: Request,
+        deadline: float,
+    ) -> _Twin:
+        """Raises `Refusal` or `Unsupported` for a request that the twin could not stand for."""
+        filled, name = body.fill(form), body.name("collectionName")
+        require(collectionName=name)
+        catalog, lane = self._queue.catalog, lane_if_valid(database, name)
+        spelling = Spelling(
+            native=self._queue.link.server.has(Feature.NATIVE_REST),
+            int64=request.headers.get("Accept-Type-Allow-Int64", "").lower() not in _FALSE,
+        )
+
+        def translate(collection: Collection) -> _Twin:
+            message = filled.request(collection, spelling)
+            message.db_name, message.collection_name = database, name
+            schema = collection.schema
+            spell = partial(filled.response, collection=collection, spelling=spelling)
+            return _Twin(
+                method, message, spell, None, isinstance(schema.fields[schema.key].type, Integer)
+            )
+
+        if lane and (known := catalog.known(lane)):
+            with suppress(Refusal):
+                return translate(known)
+        # A refusal must rest on the present schema, and go only to a caller who may see that.
+        ask = proto.request_type("DescribeCollection")(db_name=database, collection_name=name)
+        describe = _call_of("DescribeCollection", ask, request, deadline)
+        described = self._successful(describe.method, await self._queue.calls.serve(describe))
+        return translate(Collection(lane or name, described))
+
+
+def _call(method: str, payload: bytes, headers: MultiMapping[str], deadline: float) -> Call:
+    token = [("authorization", authorization_of(headers))]
+    return Call(method, payload, token, max(deadline - now(), 0))
+
+
+def _call_of(method: str, message: Message, request: Request, deadline: float) -> Call:
+    call = _call(method, message.SerializeToString(), request.headers, deadline)
+    call.request = message
+    return call
+
+
+def authorization_of(headers: MultiMapping[str]) -> str:
+    """The caller's token, as a gRPC SDK would present it. Empty if there is none."""
+    given = headers.get("Authorization", "").encode(errors="surrogateescape")
+    scheme, _, token = given.partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64encode(base64.b64decode(token, validate=True)).decode()
+    return base64.b64encode(token if scheme == b"Bearer" else given).decode()
+
+
+def _text(header: str) -> str:
+    return header.encode(errors="replace").decode()

@@ -1,0 +1,97 @@
+"""A request's JSON body, read as Milvus reads it."""
+
+import json
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import msgspec
+
+from milvus_queue.core import limits
+from milvus_queue.listeners.rest import replies
+from milvus_queue.listeners.rest.replies import Refusal
+from milvus_queue.listeners.rest.values import Spelling
+from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.fields.base import Unsupported
+from milvus_queue.milvus.http import Response
+from milvus_queue.milvus.proto import Message
+
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
+_BOM = b"\xef\xbb\xbf"
+
+
+class Form(msgspec.Struct, kw_only=True, rename=lambda name: name.replace("_", "")):
+    """The keys of one route's body, in lower case."""
+
+    db_name: str = ""
+    collection_name: str = ""
+
+    def request(self, collection: Collection, spelling: Spelling) -> Message:
+        """The twin's request. Raises `Refusal`, `Unsupported`."""
+        raise NotImplementedError
+
+    def response(self, reply: Message, collection: Collection, spelling: Spelling) -> Response:
+        """The twin's successful reply, as Milvus's REST handler would give it."""
+        raise NotImplementedError
+
+
+F = TypeVar("F", bound=Form)
+
+
+class Body:
+    def __init__(self, raw: bytes) -> None:
+        _limit_values(raw)
+        self._flaw: str | None = None
+        try:
+            document = _decode(raw)
+        except (ValueError, RecursionError) as error:
+            self._flaw = "it starts with a byte order mark" if raw.startswith(_BOM) else str(error)
+            document = self._leniently(raw)
+        # Go matches keys to a request's fields in any letter case, and takes null for absent.
+        self._values = {key.lower(): value for key, value in document.items() if value is not None}
+        self._spellings = {key.lower(): key for key in document}
+
+    def _leniently(self, raw: bytes) -> dict[str, Any]:
+        """Milvus lets by trailing text and broken Unicode. Such a body is read only for names."""
+        try:
+            document, _ = json.JSONDecoder().raw_decode(raw.decode(errors="replace").lstrip())
+        except (ValueError, RecursionError):
+            document = None
+        if type(document) is not dict:
+            raise self._not_json()
+        return document
+
+    def _not_json(self) -> Refusal:
+        why = f"can only accept json format request, error: {self._flaw}"
+        return Refusal(replies.NOT_JSON, why)
+
+    def name(self, key: str) -> str:
+        value = self._values.get(key.lower())
+        return value.encode(errors="replace").decode() if type(value) is str else ""
+
+    def fill(self, form: type[F]) -> F:
+        """Raises `Refusal` for a body that Milvus should refuse, `Unsupported` for a new option."""
+        if self._flaw:
+            raise self._not_json()
+        known = {field.encode_name for field in msgspec.structs.fields(form)}
+        for key, value in self._values.items():
+            if key not in known and value not in ("", [], {}):
+                raise Unsupported(f"the option {self._spellings[key]!r:.80}")
+        try:
+            return msgspec.convert(self._values, form)
+        except msgspec.ValidationError as error:
+            self._flaw = str(error)
+            raise self._not_json() from None
+
+
+def require(**values: object) -> None:
+    for key, value in values.items():
+        if value in (None, "", []):
+            raise Refusal(replies.MISSING, f"missing required parameters, error: {key} is required")
+
+
+def _limit_values(raw: bytes) -> None:
+    """A value takes two bytes at least, and follows a comma or an opening bracket."""
+    most = limits.CALL_VALUES
+    if len(raw) > 2 * most and sum(map(raw.count, (b",", b"[", b"{"))) > most:
+        why = f"the body holds over {most:,} values; send fewer rows in each request"
+        raise Refusal(replies.TOO_LARGE, why, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)

@@ -1,0 +1,142 @@
+"""`entities/get`, `query` and `search`: from JSON to Milvus's request, and the reply back."""
+
+from typing import Any, Literal
+
+from milvus_queue.core.errors import InvalidRequest
+from milvus_queue.core.ops import Row
+from milvus_queue.listeners.rest import replies
+from milvus_queue.listeners.rest.body import Form, require
+from milvus_queue.listeners.rest.replies import Refusal
+from milvus_queue.listeners.rest.values import Spelling, shortest
+from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.fields.base import Broken, Unsupported
+from milvus_queue.milvus.fields.scalars import Integer
+from milvus_queue.milvus.fields.vectors import Vector
+from milvus_queue.milvus.http import Response
+from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.reads import COUNT, Read
+from milvus_queue.milvus.schema import DYNAMIC, Schema
+
+_DEFAULT_LIMIT = 100
+_INT64 = Integer(64)
+
+
+class _ReadForm(Form):
+    partition_names: list[str] = []
+    output_fields: list[str] = []
+    consistency_level: Literal["", "Strong", "Session", "Bounded", "Eventually", "Customized"] = ""
+
+    def arguments(self, schema: Schema, spelling: Spelling) -> dict[str, Any]:
+        """This route's own arguments for `Read`."""
+        raise NotImplementedError
+
+    def request(self, collection: Collection, spelling: Spelling) -> Message:
+        try:
+            read = Read(
+                output_fields=self.output_fields,
+                partition_names=self.partition_names,
+                consistency_level=self.consistency_level or None,
+                **self.arguments(collection.schema, spelling),
+            )
+            return read.call(collection)[1]
+        except (InvalidRequest, Broken) as error:
+            raise Refusal(replies.INVALID, str(error)) from None
+
+    def response(self, reply: Message, collection: Collection, spelling: Spelling) -> Response:
+        rows = Read().result(collection, reply)
+        data = [self._spell(row, collection.schema, spelling) for row in rows]
+        return replies.success(cost=0, data=data)
+
+    def _spell(self, row: Row, schema: Schema, spelling: Spelling) -> Row:
+        """Some servers give all of a row's dynamic fields, whichever were asked for."""
+        wanted = self.output_fields or ["*"]
+        spelt = {}
+        for name, value in row.items():
+            if name in schema.fields or name == COUNT:
+                kind = _INT64 if name == COUNT else schema.fields[name].type
+                spelt[name] = spelling.write(kind, value)
+            elif name in wanted or "*" in wanted or DYNAMIC in wanted:
+                spelt[name] = value
+        return spelt
+
+
+class Get(_ReadForm):
+    id: Any = None
+
+    def arguments(self, schema: Schema, spelling: Spelling) -> dict[str, Any]:
+        require(id=self.id)
+        ids = self.id if type(self.id) is list else [self.id]
+        key = schema.fields[schema.key].type
+        if isinstance(key, Integer):
+            return {"ids": [spelling.read(key, one) for one in ids]}
+        if set(map(type, ids)) != {str}:
+            raise Broken("each id must be a string, as the primary key is")
+        return {"ids": ids}
+
+
+class Query(_ReadForm):
+    filter: str = ""
+    expr_params: dict[str, Any] = {}
+    limit: int = _DEFAULT_LIMIT
+    offset: int = 0
+
+    def arguments(self, schema: Schema, spelling: Spelling) -> dict[str, Any]:
+        counts = [name.strip().lower() for name in self.output_fields] == [COUNT]
+        return {
+            "filter": self.filter,
+            "filter_params": self.expr_params,
+            "limit": self.limit if self.limit > 0 and not counts else None,
+            "options": {"offset": self.offset} if self.offset > 0 else {},
+        }
+
+
+class Search(Query):
+    data: list[Any] = []
+    anns_field: str = ""
+    search_params: dict[str, Any] = {}
+    grouping_field: str = ""
+    group_size: int = 0
+    strict_group_size: bool = False
+
+    def arguments(self, schema: Schema, spelling: Spelling) -> dict[str, Any]:
+        require(data=self.data)
+        arguments = super().arguments(schema, spelling)
+        if self.grouping_field:
+            arguments["options"]["group_by_field"] = self.grouping_field
+            if self.group_size > 0:
+                strict = str(self.strict_group_size).lower()
+                arguments["options"] |= {"group_size": self.group_size, "strict_group_size": strict}
+        renamed = {"metricType": "metric_type", "ignoreGrowing": "ignore_growing"}
+        return arguments | {
+            "data": self._vectors(schema, spelling),
+            "anns_field": self.anns_field,
+            "limit": self.limit,
+            "search_params": {renamed.get(k, k): v for k, v in self.search_params.items()},
+        }
+
+    def _vectors(self, schema: Schema, spelling: Spelling) -> list[Any]:
+        fields = [
+            field
+            for field in schema.fields.values()
+            if isinstance(field.type, Vector) and self.anns_field in ("", field.name)
+        ]
+        if len(fields) != 1:
+            raise Broken("annsField must name one vector field")
+        if fields[0].name in schema.outputs:  # Milvus makes the vector from the caller's text
+            if set(map(type, self.data)) != {str}:
+                raise Unsupported("a search by vector in a field that a function fills")
+            return self.data
+        return [spelling.read(fields[0].type, vector) for vector in self.data]
+
+    def response(self, reply: Message, collection: Collection, spelling: Spelling) -> Response:
+        """The hits for all vectors come in one list, and `topks` says where to cut it."""
+        schema = collection.schema
+        groups = Read(data=self.data).result(collection, reply)
+        data = [
+            self._spell(hit["entity"] | {schema.key: hit[schema.key]}, schema, spelling)
+            | {"distance": shortest(hit["distance"])}
+            for hits in groups
+            for hit in hits
+        ]
+        topks = {"topks": [*map(len, groups)]} if data else {}
+        return replies.success(cost=0, data=data, **topks)

@@ -1,0 +1,58 @@
+"""The port as a whole: the front, with gRPC and REST behind it, from open to closed."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+
+from milvus_queue.listeners.front.relay import Relay
+from milvus_queue.listeners.front.server import Front
+from milvus_queue.listeners.port.server import Port
+from milvus_queue.listeners.rest.api import RestApi
+from milvus_queue.listeners.rest.server import RestServer
+from milvus_queue.milvus.channel import Channel
+from milvus_queue.milvus.http import HttpChannel
+from milvus_queue.process.launch import Launch
+from milvus_queue.queue.queue import Queue
+
+GRPC_SOCKET_NAME = "grpc.sock"  # no longer than the queue's socket, whose path has been checked
+
+# New connections wait while the old ones finish, so this is short. Docker allows 10 s in all.
+_GRACE_S = 5.0
+_LAST_REPLIES_S = 0.5
+
+
+@asynccontextmanager
+async def serving(
+    launch: Launch, listeners: list[socket.socket], queue: Queue, channel: Channel
+) -> AsyncIterator[None]:
+    milvus, path = launch.settings.milvus, launch.directory / GRPC_SOCKET_NAME
+    async with AsyncExitStack() as stack:
+        http = HttpChannel(milvus.rest_uri or milvus.uri, launch.milvus_tls)
+        stack.push_async_callback(http.close)
+        grpc = Port(queue, channel)
+        rest = RestServer(RestApi(queue, http))
+        front = Front(partial(Relay, path), rest.connection, launch.port_tls)
+        stack.callback(path.unlink, missing_ok=True)
+        await grpc.start(path)
+        for listener in listeners:
+            front.serve(listener)
+        try:
+            yield
+        finally:
+            grpc.health.stopping = True
+            await front.finish_calls(lambda: grpc.in_flight + rest.in_flight, _GRACE_S)
+            await asyncio.gather(grpc.stop(_LAST_REPLIES_S), rest.stop(_LAST_REPLIES_S))
+            await front.close()
+
+
+def turn_away(listener: socket.socket) -> None:
+    """systemd would keep the clients of an unwanted socket waiting, so each is hung up on."""
+
+    def hang_up() -> None:
+        with suppress(OSError):
+            listener.accept()[0].close()
+
+    listener.setblocking(False)
+    asyncio.get_running_loop().add_reader(listener.fileno(), hang_up)
