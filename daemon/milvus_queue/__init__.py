@@ -2,7 +2,7 @@
 
 from milvus_queue.client.aio import AsyncClient
 from milvus_queue.client.blocking import Client
-from milvus_queue.core.answers import Degraded, Receipt
+from milvus_queue.core.answers import Degraded, Mirrored, Receipt
 from milvus_queue.core.errors import (
     DaemonUnavailable,
     Forbidden,
@@ -22,6 +22,7 @@ __all__ = [
     "Forbidden",
     "InvalidRequest",
     "InvalidWrite",
+    "Mirrored",
     "OutcomeUnknown",
     "Overloaded",
     "QueueError",

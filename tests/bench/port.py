@@ -14,7 +14,7 @@ from tests.bench.rows import COLLECTION
 DIRECT = "pymilvus direct"
 
 
-def _median_ms(call, arguments):
+def median_ms(call, arguments):
     times = []
     for argument in arguments:
         started = time.perf_counter()
@@ -36,7 +36,7 @@ def _client(through_port):
 def _timed_upserts(client, rows_a_call, calls):
     made = rows.make(rows_a_call * calls, lists=True)
     batches = [made[start : start + rows_a_call] for start in range(0, len(made), rows_a_call)]
-    return {"ms": _median_ms(partial(client.upsert, COLLECTION), batches)}
+    return {"ms": median_ms(partial(client.upsert, COLLECTION), batches)}
 
 
 def _upserts(through_port, rows_a_call, calls):
@@ -55,7 +55,7 @@ def _reads():
         client.upsert(COLLECTION, rows.make(100, lists=True))
         ids = [[f"0-{n}"] for n in range(100)]
         turns = [
-            [_median_ms(partial(c.get, COLLECTION), ids) for c in (client, milvus.admin)]
+            [median_ms(partial(c.get, COLLECTION), ids) for c in (client, milvus.admin)]
             for _ in range(7)
         ]
         forwarded, direct = map(median, zip(*turns, strict=True))
@@ -69,7 +69,7 @@ def _reads():
         return {
             "ms direct": direct,
             "ms more": forwarded - direct,
-            "ms degraded": _median_ms(degraded, ids[:50]),
+            "ms degraded": median_ms(degraded, ids[:50]),
         }
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from itertools import starmap
 from typing import Any
 
 import click
@@ -82,8 +83,18 @@ def _print_status(report: dict[str, Any]) -> None:
                 for name, lane in report["collections"].items()
             ],
         )
+    if report["mirrors"]:
+        click.echo()
+        print_table(
+            ("MIRROR", "ROWS", "AGE", "STATE"), [*starmap(_mirror, report["mirrors"].items())]
+        )
     for problem in report["problems"]:
         click.echo(f"\n{printable(problem['what'])}\n  Next: {problem['next_step']}")
+
+
+def _mirror(name: str, mirror: dict[str, Any]) -> tuple[Any, ...]:
+    state = ": ".join(filter(None, (mirror["state"], mirror["reason"])))
+    return name, mirror["rows"], _age(mirror["age_s"] or 0), state
 
 
 def _state(lane: dict[str, Any], report: dict[str, Any]) -> str:

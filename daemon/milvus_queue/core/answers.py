@@ -1,6 +1,6 @@
 """What a write and a read answer with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NoReturn
 
@@ -22,6 +22,18 @@ class Receipt:
     state: WriteState = "pending"
     reason: str | None = None  # why it is dead
     journal: str | None = None  # the identity of the journal that issued it
+
+
+class Mirrored(list[Any]):
+    """A read's result that came from the mirror, since Milvus is away.
+
+    It has every write made through this daemon. What other hosts wrote in the last `age_s` seconds
+    may be missing.
+    """
+
+    def __init__(self, results: Iterable[Any], age_s: float) -> None:
+        super().__init__(results)
+        self.age_s = age_s
 
 
 @dataclass(frozen=True, slots=True)

@@ -93,6 +93,12 @@ class Port(Section, frozen=True):
     allow_plaintext: bool = False
 
 
+class Mirror(Section, frozen=True):
+    collections: Patterns = Patterns()
+    refresh: Seconds = Seconds(3600)
+    max_rows: Count = 1_000_000
+
+
 class Http(Section, frozen=True):
     listen: str = "off"
 
@@ -105,6 +111,7 @@ class Settings(Section, frozen=True):
     circuit: Circuit = Circuit()
     admission: Admission = Admission()
     port: Port = Port()
+    mirror: Mirror = Mirror()
     http: Http = Http()
 
     def with_live_values_of(self, new: "Settings") -> "Settings":
@@ -116,6 +123,7 @@ class Settings(Section, frozen=True):
             drain=new.drain,
             circuit=new.circuit,
             admission=new.admission,
+            mirror=new.mirror,
             port=replace(self.port, wait=new.port.wait, queue_auto_id=new.port.queue_auto_id),
         )
 

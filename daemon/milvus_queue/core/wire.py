@@ -4,8 +4,8 @@
 
 A call's head is `[name, arguments]`, and a write's items are its payload, so that they can reach
 the journal as they came. A reply's head is `[error name, details]` or, for a success,
-`[nil, the journal's identity]`, and its value is its payload. A connection has one call open at a
-time.
+`[nil, the journal's identity]`, and its value is its payload. For a result from the mirror, the
+identity is `[identity, age in seconds]`. A connection has one call open at a time.
 """
 
 import struct
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from milvus_queue.core import errors, limits
+from milvus_queue.core.answers import Mirrored
 from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.packer import pack
 
@@ -51,8 +52,11 @@ def check_size(head_size: int, payload_size: int, limit: int) -> None:
 
 
 def encode_reply(value: object, journal: str | None = None) -> bytes:
+    about: object = journal
+    if isinstance(value, Mirrored):
+        about, value = (journal, value.age_s), list(value)
     payload = pack(value)
-    return encode_head(None, journal, len(payload)) + payload
+    return encode_head(None, about, len(payload)) + payload
 
 
 def encode_error(error: QueueError) -> bytes:
@@ -64,7 +68,9 @@ def encode_error(error: QueueError) -> bytes:
 def decode_reply(frame: Frame) -> Any:
     """The reply's value. Raises its error instead, if it has one."""
     if frame.name is None:
-        return msgpack.unpackb(frame.payload, strict_map_key=False)
+        value = msgpack.unpackb(frame.payload, strict_map_key=False)
+        from_mirror = isinstance(frame.arguments, list | tuple)
+        return Mirrored(value, frame.arguments[1]) if from_mirror else value
     message, details = frame.arguments
     kind = Repack if frame.name == "Repack" else getattr(errors, frame.name, QueueError)
     raise kind(message, **details)

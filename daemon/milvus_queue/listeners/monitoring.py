@@ -39,6 +39,15 @@ _PER_COLLECTION = {
     "oldest_pending_s": ("collection_oldest_pending_seconds", "Age of the oldest pending write"),
     "held_by": ("collection_held", "Whether something holds the lane up"),
 }
+_READS = {
+    "overlay": ("overlay_reads", "Reads answered from Milvus and the pending writes together"),
+    "mirror": ("mirror_reads", "Reads answered from a mirror"),
+}
+_PER_MIRROR = {
+    "ready": ("mirror_ready", "Whether the mirror can answer"),
+    "rows": ("mirror_rows", "Rows in the mirror"),
+    "age_s": ("mirror_age_seconds", "Time since the mirror's latest whole copy began"),
+}
 _PER_LIMITER = {
     "capacity": (GaugeMetricFamily, "admission_capacity", "Calls that may run at once"),
     "active": (GaugeMetricFamily, "admission_active", "Calls running"),
@@ -82,6 +91,12 @@ class _StatusCollector(Collector):
             yield CounterMetricFamily(f"milvus_queue_{name}", text, value=status["calls"][key])
         for key, (name, text) in _PER_COLLECTION.items():
             yield _family(GaugeMetricFamily, name, text, "collection", status["collections"], key)
+        for key, (name, text) in _READS.items():
+            yield CounterMetricFamily(f"milvus_queue_{name}", text, value=status["reads"][key])
+        mirrors = {n: m | {"ready": m["state"] == "ready"} for n, m in status["mirrors"].items()}
+        for key, (name, text) in _PER_MIRROR.items():
+            known = {lane: mirror for lane, mirror in mirrors.items() if mirror[key] is not None}
+            yield _family(GaugeMetricFamily, name, text, "collection", known, key)
         for key, (kind, name, text) in _PER_LIMITER.items():
             yield _family(kind, name, text, "limiter", status["admission"], key)
 

@@ -21,13 +21,22 @@ def skips_wait(request: Message) -> bool:
     return not request.use_default_consistency and request.consistency_level == common.Eventually
 
 
+def is_strong(request: Message) -> bool:
+    """Whether the read itself asks for Strong, whatever its collection's default."""
+    return _level(request, common.Bounded) == int(common.Strong)
+
+
+def is_bounded(request: Message, default_level: int) -> bool:
+    return _level(request, default_level) == int(common.Bounded)
+
+
 def include(request: Message, default_level: int, delivered: Delivered, now: float) -> bool:
     """Raise a read's guarantee to cover `delivered`, and never lower it. True if it changed."""
     asked, level = request.guarantee_timestamp, _level(request, default_level)
     age_s = now - delivered.at
     long_ago = age_s > _RECENT_S
     # An iterator's guarantee is also its snapshot: one from here would hide all later writes.
-    iterator = _is_iterator(request)
+    iterator = is_iterator(request)
     if level == common.Strong or (level == common.Bounded and long_ago) or (iterator and asked):
         return False
     if delivered.timestamp and not iterator:
@@ -55,6 +64,6 @@ def _level(request: Message, default_level: int) -> int:
     return int(level)
 
 
-def _is_iterator(request: Message) -> bool:
+def is_iterator(request: Message) -> bool:
     parameters = getattr(request, "query_params", None) or getattr(request, "search_params", ())
     return any(pair.key == "iterator" and pair.value.lower() == "true" for pair in parameters)

@@ -17,6 +17,8 @@ class Dialect:
     replacing_method = "Upsert"  # stores a row whole, and can be repeated
     has_one_key_space = False  # a key has one row, whatever its partition
     has_one_view = False  # every read sees every write, whatever its consistency level
+    sorts_queries = True  # by key, and not only for an iterator
+    reads_everything = False  # for a read that names no fields, or has no filter and no limit
     lists_deleted_ids = False  # in its reply to a delete by id
     forgets_loads = False  # it restarts with every collection released
     needs_opening = False  # a collection's first call must be made alone

@@ -40,7 +40,8 @@ class Proxy(NamedTuple):
 
     def hint(self) -> str:
         address = urlsplit(self.url).netloc.rpartition("@")[2]  # without its password
-        return f"{self.variable} sends it through {address}; check that proxy, or add Milvus to no_proxy"
+        step = "check that proxy, or add Milvus to no_proxy"
+        return f"{self.variable} sends it through {address}; {step}"
 
 
 def is_loopback(host: str) -> bool:

@@ -132,12 +132,19 @@ class Link:
         await self._call("DescribeCollection", request, OPEN_TIMEOUT_S)
 
     async def _call(self, method: str, request: Message, timeout_s: float) -> Message:
+        return self.accepted(method, await self.exchange(method, request, timeout_s))
+
+    async def exchange(self, method: str, request: Message, timeout_s: float) -> bytes:
+        """One attempt on a collection that is `opened`. The reply may be a refusal."""
         for field in ("expr", "dsl"):
             if text := getattr(request, field, ""):
                 setattr(request, field, self.server.dialect.spell(text))
         database = getattr(request, "db_name", "") or DEFAULT_DATABASE
         path, headers = proto.SERVICE + method, [("dbname", database)]
-        answer = await self.send(path, request.SerializeToString(), timeout_s, headers)
+        return await self.send(path, request.SerializeToString(), timeout_s, headers)
+
+    def accepted(self, method: str, answer: bytes) -> Message:
+        """The reply. Raises `Fault` unless it reports success."""
         reply = decode_reply(method, answer)
         if fault := self.fault_in(reply):
             raise fault

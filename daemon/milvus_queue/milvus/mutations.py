@@ -111,8 +111,12 @@ def without_templates(request: Message, server: Server) -> bytes:
 
 
 def _filter_of(request: Message) -> str:
-    values = {name: _template(value) for name, value in request.expr_template_values.items()}
-    return fill_templates(request.expr, values)
+    return fill_templates(request.expr, template_values(request))
+
+
+def template_values(request: Message) -> dict[str, Any]:
+    """The values that a request's filter names in braces. Raises `InvalidWrite`."""
+    return {name: _template(value) for name, value in request.expr_template_values.items()}
 
 
 def _template(value: Message) -> Any:

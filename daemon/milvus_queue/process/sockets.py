@@ -49,9 +49,9 @@ def _private(name: str, passed: socket.socket) -> socket.socket:
     """The daemon's own protocol checks no token, and relies on a socket file's permissions."""
     if passed.family != socket.AF_UNIX:
         raise BadSetting(
-            f"systemd passed {describe(passed)} under the name {name!r}, but only a Unix socket can "
-            f"carry the daemon's own protocol. For the port, set FileDescriptorName={PORT_NAME} in "
-            "a socket unit of its own"
+            f"systemd passed {describe(passed)} under the name {name!r}, but only a Unix socket "
+            "can carry the daemon's own protocol. For the port, set "
+            f"FileDescriptorName={PORT_NAME} in a socket unit of its own"
         )
     return passed
 

@@ -33,9 +33,15 @@ from milvus_queue.queue.drain.passes import Passes
 from milvus_queue.queue.drain.scheduler import Scheduler
 from milvus_queue.queue.intake import Intake
 from milvus_queue.queue.keeper import Keeper
+from milvus_queue.queue.mirror.mirrors import Mirrors
+from milvus_queue.queue.mirror.upkeep import Sources
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.client import ClientReads
+from milvus_queue.queue.reads.overlay import Overlay
+from milvus_queue.queue.reads.serving import Reads
+from milvus_queue.queue.reads.snapshots import Snapshots
 from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.queue.reads.workers import Workers
 from milvus_queue.queue.rights.rights import Rights
 from milvus_queue.store.committer import Committer
 from milvus_queue.store.housekeeping import Housekeeping
@@ -86,7 +92,14 @@ class Queue:
         self.dead = DeadLetters(ledger, committer, link, catalog, owners, keeper)
 
         waiting = Waiting(link, catalog, owners, keeper, room, advice)
-        self.client_reads = ClientReads(ledger, link, catalog, keeper, waiting, self.reads, advice)
+        workers = Workers(threads=threads)
+        self.snapshots = snapshots = Snapshots(ledger, link, owners, workers, live)
+        self.overlay = overlay = Overlay(link, owners, snapshots, workers)
+        self.mirrors = mirrors = Mirrors(Sources(ledger, link, catalog, owners, workers, live))
+        self.serving = serving = Reads(
+            link, catalog, owners, waiting, snapshots, overlay, mirrors, self.reads, advice
+        )
+        self.client_reads = ClientReads(ledger, link, catalog, keeper, serving, self.reads, advice)
 
         own = authorization(token or "")
         self.rights = Rights(link, catalog, own, ledger.state.target, store_rights)
@@ -98,8 +111,10 @@ class Queue:
             ledger,
             access,
             Writes(link, catalog, owners, access, intake, attending, relay, waiting, advice, live),
-            Changes(committer, link, catalog, owners, keeper, waiting, attending, relay, advice),
-            Forwarding(link, catalog, owners, keeper, waiting, relay),
+            Changes(
+                committer, link, catalog, owners, keeper, waiting, attending, relay, advice, mirrors
+            ),
+            Forwarding(link, catalog, owners, keeper, waiting, serving, access, relay),
             self.holding,
             waiting,
             intake.refusals,
@@ -111,6 +126,7 @@ class Queue:
             tasks.create_task(self.committer.run())
             tasks.create_task(self.scheduler.run())
             tasks.create_task(self.keeper.run())
+            tasks.create_task(self.mirrors.run())
             if milvus_started:
                 await milvus_started()
             tasks.create_task(self.link.watch())
@@ -120,6 +136,7 @@ class Queue:
         self.reads.configure(self.live.now)
         self.writes.configure(self.live.now)
         self.scheduler.look_again()
+        self.mirrors.reconfigure()
 
     async def finish(self) -> None:
         """Let passes end, briefly: one that is cut off makes the next start wait for its call."""
@@ -128,3 +145,4 @@ class Queue:
         with suppress(QueueError):
             await self.intake.refusals.tally()
             await self.committer.settle()
+        await self.mirrors.finish()

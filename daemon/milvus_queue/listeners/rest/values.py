@@ -94,7 +94,7 @@ class Spelling(msgspec.Struct, frozen=True):
 
 
 def shortest(float32s: Any) -> Any:
-    """Doubles that print with the fewest digits that identify each float32: 0.1, not 0.10000000149."""
+    """Doubles with the fewest digits that identify each float32: 0.1, not 0.10000000149."""
     return np.asarray(float32s, np.float32).astype(str).astype(float).tolist()
 
 

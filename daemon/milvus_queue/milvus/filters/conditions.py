@@ -30,6 +30,7 @@ _CONTAINS = {f"{a}_contains{b}": b for a in ("json", "array") for b in ("", "_al
 class Condition(NamedTuple):
     holds: Callable[[Row], bool | None]
     keys: frozenset[Key] | None = None  # no row under any other primary key matches
+    needle: str = ""  # a row matches only if one of its strings is this
 
 
 UNSURE = Condition(lambda row: None)
@@ -172,9 +173,12 @@ class Conditions:
             value = read(row)
             return None if value is UNKNOWN else answers[test(value)]
 
-        names_keys = column.name == self._key and not (column.derived or negated)
-        exact = equal_to is not None and float not in map(type, equal_to)
-        return Condition(holds, frozenset(equal_to or ()) if names_keys and exact else None)
+        if negated or equal_to is None:
+            return Condition(holds)
+        names_keys = column.name == self._key and not column.derived
+        keys = frozenset(equal_to) if names_keys and float not in map(type, equal_to) else None
+        one_string = len(equal_to) == 1 and type(equal_to[0]) is str
+        return Condition(holds, keys, equal_to[0] if one_string else "")
 
     def _is_not(self, word: Any) -> bool:
         self._note_spelling(word)
@@ -225,4 +229,4 @@ def _join(terms: list[Condition], *, every: bool) -> Condition:
                 result = None
         return result
 
-    return Condition(holds, keys)
+    return Condition(holds, keys, max((t.needle for t in terms), key=len) if every else "")

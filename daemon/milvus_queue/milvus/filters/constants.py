@@ -9,7 +9,7 @@ from lark import Token
 from milvus_queue.milvus.filters.outcomes import UNKNOWN
 
 _PLAIN_STRING = re.compile(r""""([^"]*+)"|'([^']*+)'""")
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
+_ESCAPE = re.compile(r"\\(u(?![dD])[0-9a-fA-F]{4}|U000[1-9][0-9a-fA-F]{4}|.)", re.DOTALL)
 _ESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 # Some releases cut a Han character of more than 16 bits short as they parse it.
 _MISREAD = re.compile("[\U00016fe0-\U00016fff\U00020000-\U0003ffff]")
@@ -25,7 +25,8 @@ def constant(token: Token) -> Any:
             return in_range(int(text))
         return in_range(float(text)) if _FRACTION.fullmatch(text) else UNKNOWN
     if token.type == "INTEGERS":
-        return msgspec.json.decode("".join(text.split()).replace(",]", "]"))
+        numbers = msgspec.json.decode("".join(text.split()).replace(",]", "]"))
+        return UNKNOWN if in_range(max(map(abs, numbers))) is UNKNOWN else numbers
     if token.type == "NAME":
         return {"true": True, "false": False}.get(text.lower(), UNKNOWN)
     if _MISREAD.search(text):

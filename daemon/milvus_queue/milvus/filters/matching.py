@@ -35,6 +35,7 @@ class Filter:
             condition = Conditions(operands, schema.key).of(parse(text, templates or ()))
         self.matches = condition.holds
         self.keys = condition.keys  # if not None, no row under any other key matches
+        self.needle = condition.needle  # if not empty, only a row with this string matches
         self._refused_by = operands.refused_by
 
     def runs_on(self, server: Server) -> bool:

@@ -18,7 +18,7 @@ MAX_CHARACTERS = 1 << 20
 MAX_TOKENS = 4000  # a list of plain integers or strings is one token
 MAX_DEPTH = 100  # of operators inside one another
 
-_INTEGER = r"-?(?:0|[1-9][0-9]{0,17})"
+_INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
 _DECIMAL = r"(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:e[+-]?[0-9]++)?"
 _PLAIN_STRING = r""""[^"\\\n\r]*+"|'[^'\\\n\r]*+'"""
 _OPERATOR_WORD = r"(?:and|or|in|like|is|not\s++(?:in|like))\b"

@@ -12,6 +12,8 @@ class Lite(Dialect):
     replacing_method = "Insert"  # its Upsert merges into the old row, and its Insert replaces
     has_one_key_space = True
     has_one_view = True
+    sorts_queries = False
+    reads_everything = True
     lists_deleted_ids = True
     forgets_loads = True
     needs_opening = True

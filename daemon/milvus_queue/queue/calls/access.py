@@ -44,6 +44,9 @@ class Access:
         needed = writes.delivering_methods(collection, self._link.server, call.method)
         return await self._rights.can_deliver(collection.lane, needed)
 
+    def was_seen_to_hold(self, call: Call, lane: str) -> bool:
+        return self._rights.holds(call.authorization, call.method, lane)
+
     def view(self, call: Call) -> offline.View | None:
         return self._rights.view(call.authorization)
 

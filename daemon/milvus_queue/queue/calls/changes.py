@@ -16,6 +16,7 @@ from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.calls.relay import LONGEST_CHANGE_S, Relay, to_the_end
 from milvus_queue.queue.checking import Decoded
 from milvus_queue.queue.keeper import Keeper
+from milvus_queue.queue.mirror.mirrors import Mirrors
 from milvus_queue.queue.owner import Owner
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.waiting import Waiting
@@ -42,13 +43,16 @@ class Changes:
         attending: Attending,
         relay: Relay,
         advice: Advice,
+        mirrors: Mirrors,
     ) -> None:
         self._committer, self._link, self._catalog = committer, link, catalog
         self._owners, self._keeper, self._waiting = owners, keeper, waiting
         self._attending, self._relay, self._advice = attending, relay, advice
+        self._mirrors = mirrors
 
     async def serve(self, call: Call) -> bytes:
         lanes, fenced = call.lanes(), []
+        is_new = call.method == "CreateCollection" and lanes and not self._catalog.known(lanes[0])
         async with AsyncExitStack() as held:
             if call.method in methods.FENCED:
                 fenced = await held.enter_async_context(self._fence(call, lanes))
@@ -56,6 +60,8 @@ class Changes:
                 await held.enter_async_context(self._owners.of(lanes[0]).turn())
             # Once sent it is seen through, or the catalog would miss the change.
             reply = await to_the_end(self._send(call, lanes, fenced))
+        if is_new:
+            await self._mirrors.created(lanes[0], call.seq)
         for lane in lanes:
             self._owners.of(lane).retry_now()
         return reply

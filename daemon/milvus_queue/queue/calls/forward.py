@@ -1,13 +1,21 @@
 """Calls that change nothing: what each waits for, and which are answered in an outage."""
 
+from dataclasses import replace
+from functools import partial
+
 from milvus_queue.milvus import faults, methods, offline
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.link import Link, decode_reply
+from milvus_queue.milvus.proto import Message
+from milvus_queue.queue.calls.access import Access
 from milvus_queue.queue.calls.call import Call
 from milvus_queue.queue.calls.relay import LONGEST_CHANGE_S, Relay
 from milvus_queue.queue.keeper import Keeper
 from milvus_queue.queue.owners import Owners
+from milvus_queue.queue.reads.serving import ReadCall, Reads
 from milvus_queue.queue.reads.waiting import Waiting
+
+MIRROR_HEADER = "milvus-queue-mirror-age"  # in seconds; only on a reply from the mirror
 
 
 class Forwarding:
@@ -18,10 +26,13 @@ class Forwarding:
         owners: Owners,
         keeper: Keeper,
         waiting: Waiting,
+        reads: Reads,
+        access: Access,
         relay: Relay,
     ) -> None:
         self._link, self._catalog, self._owners = link, catalog, owners
-        self._keeper, self._waiting, self._relay = keeper, waiting, relay
+        self._keeper, self._waiting, self._reads, self._relay = keeper, waiting, reads, relay
+        self._access = access
 
     async def serve(self, call: Call) -> bytes:
         method = call.method
@@ -38,12 +49,27 @@ class Forwarding:
         return reply
 
     async def _read(self, call: Call, lane: str) -> bytes:
-        waiting, request = self._waiting, call.request
-        if await waiting.prepare(
-            call.method, lane, request, call.patience_s(), call.size, call.seq
-        ):
-            call.payload = request.SerializeToString()
-        return await self._relay.send(call)
+        def changed(request: Message) -> Call:
+            payload = request.SerializeToString()
+            return replace(call, payload=payload, timeout_s=call.remaining_s())
+
+        read = ReadCall(
+            call.method,
+            call.method,
+            lane,
+            call.request,
+            forward=lambda request: self._relay.send(call if request is None else changed(request)),
+            ask=lambda request: self._relay.send(replace(changed(request), send=None)),
+            wait_s=call.patience_s(),
+            size=call.size,
+            seq=call.seq,
+            opaque=call.opaque,
+            has_right=partial(self._access.was_seen_to_hold, call, lane),
+        )
+        reply, mirror_age_s = await self._reads.serve(read)
+        if mirror_age_s is not None:
+            call.reply_headers.append((MIRROR_HEADER, f"{mirror_age_s:.3f}"))
+        return reply
 
     async def _learn(self, lane: str, reply: bytes) -> None:
         """A client must be able to write in an outage to the collection as it last saw it."""
@@ -55,11 +81,16 @@ class Forwarding:
         if news:
             await self._keeper.changed_in_milvus([lane])
 
-    def from_catalog(self, call: Call, view: offline.View | None) -> bytes | None:
+    def from_catalog(self, call: Call) -> bytes | None:
         """The reply that the catalog holds for a call that Milvus cannot answer now, if any."""
         if call.opaque or call.method not in offline.METHODS:
             return None
         reply = offline.answer(
-            self._catalog, self._link.server, call.method, call.request, call.database, view
+            self._catalog,
+            self._link.server,
+            call.method,
+            call.request,
+            call.database,
+            self._access.view(call),
         )
         return None if reply is None else bytes(reply.SerializeToString())

@@ -59,10 +59,11 @@ class Calls:
             return await self._writes.serve(call)
         await self._access.admit(call)  # again, since the token may be revoked while a call is held
         try:
-            await self._waiting.require_milvus(call.method, None)
+            if call.method not in methods.READS:  # the mirror may answer those
+                await self._waiting.require_milvus(call.method, None)
             changes = call.method in methods.CHANGES
             return await (self._changes if changes else self._forwarding).serve(call)
         except (MilvusAway, Overloaded):
-            if (reply := self._forwarding.from_catalog(call, self._access.view(call))) is None:
+            if (reply := self._forwarding.from_catalog(call)) is None:
                 raise
             return reply

@@ -3,17 +3,19 @@
 import asyncio
 from typing import Any
 
+from milvus_queue.core.answers import Mirrored
 from milvus_queue.core.errors import InvalidRequest, InvalidWrite
 from milvus_queue.milvus import faults
 from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.milvus.link import Link
+from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.reads import Read
 from milvus_queue.queue.admission import Admission
 from milvus_queue.queue.advice import Advice
 from milvus_queue.queue.keeper import Keeper
-from milvus_queue.queue.reads.waiting import Waiting
+from milvus_queue.queue.reads.serving import ReadCall, Reads
 from milvus_queue.signals import now
 from milvus_queue.store.ledger import Ledger
 
@@ -28,12 +30,12 @@ class ClientReads:
         link: Link,
         catalog: Catalog,
         keeper: Keeper,
-        waiting: Waiting,
+        reads: Reads,
         admission: Admission,
         advice: Advice,
     ) -> None:
         self._ledger, self._link, self._catalog, self._keeper = ledger, link, catalog, keeper
-        self._waiting, self._admission, self._advice = waiting, admission, advice
+        self._reads, self._admission, self._advice = reads, admission, advice
 
     async def collection(self, operation: str, lane: str, *, fresh: bool = False) -> Collection:
         known = self._catalog.known(lane)
@@ -49,11 +51,13 @@ class ClientReads:
         deadline = now() + timeout_s
         try:
             async with asyncio.timeout(timeout_s):
-                await self._waiting.require_milvus(operation, lane)
-                known = await self.collection(operation, lane, fresh=lane in self._catalog.aliases)
+                may_have_moved = lane in self._catalog.aliases and await self._link.worth_calling()
+                known = await self.collection(operation, lane, fresh=may_have_moved)
                 try:
                     return await self._read(operation, known, read, deadline, size)
                 except InvalidRequest:
+                    if self._link.away:
+                        raise
                     fresh = await self.collection(operation, lane, fresh=True)
                     if fresh.schema.fingerprint == known.schema.fingerprint:
                         raise
@@ -67,12 +71,20 @@ class ClientReads:
     ) -> list[Any]:
         lane = collection.lane
         method, request = read.call(collection)
-        wait_s = (deadline - now()) * _WAIT_SHARE
-        await self._waiting.prepare(operation, lane, request, wait_s, size, self._ledger.last)
-        try:
+
+        async def send(changed: Message | None) -> bytes:
             async with self._admission.admit(size):
-                reply = await self._link.call(method, request, max(deadline - now(), 0.001))
-                return read.result(collection, reply)
+                await self._link.opened(lane, timeout_s := max(deadline - now(), 0.001))
+                return await self._link.exchange(method, changed or request, timeout_s)
+
+        wait_s = (deadline - now()) * _WAIT_SHARE
+        call = ReadCall(
+            operation, method, lane, request, send, send, wait_s, size, self._ledger.last
+        )
+        try:
+            reply, mirror_age_s = await self._reads.serve(call)
+            results = read.result(collection, self._link.accepted(method, reply))
+            return results if mirror_age_s is None else Mirrored(results, mirror_age_s)
         except Fault as fault:
             raise self._failure(operation, lane, fault) from None
         except (Unsupported, InvalidWrite) as error:

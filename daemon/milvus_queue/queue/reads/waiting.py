@@ -1,15 +1,13 @@
 """Making a read see every write that was acknowledged before it, or saying that it cannot."""
 
-from milvus_queue.milvus import consistency, faults
+from milvus_queue.milvus import faults
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
-from milvus_queue.milvus.proto import Message
 from milvus_queue.queue.admission import WaitingRoom
 from milvus_queue.queue.advice import Advice
 from milvus_queue.queue.keeper import LOOKUP_TIMEOUT_S, Keeper
 from milvus_queue.queue.owners import Owners
-from milvus_queue.signals import now
 
 READ_WAIT_S = 60.0
 
@@ -51,36 +49,36 @@ class Waiting:
                 why = None if self._link.away else f"Milvus gave no result ({fault.reason[:200]})."
                 raise self._advice.degraded(operation, name, why) from None
 
-    async def catch_up(
-        self, operation: str, name: str, timeout_s: float, size: int, seq: int
-    ) -> None:
-        """Wait for the collection's writes up to `seq`, for as long as they look like arriving."""
-        await self.resolve(operation, name)
-        if not (owner := self._owners.of(name)).behind(seq):
-            return
-        with self._room.place(owner.lane, size):
-            await self._owners.until(
-                lambda: name, lambda one: not one.behind(seq) or one.held, timeout_s, urgent=True
-            )
-        if (owner := self._owners.of(name)).behind(seq):
-            why = f"Earlier writes to {owner.lane} are not delivered yet."
-            raise self._advice.degraded(operation, name, why)
-
-    async def prepare(
-        self, operation: str, name: str, request: Message, wait_s: float, size: int, seq: int
-    ) -> bool:
-        """Make a Query or a search see writes up to `seq`. True if that changed `request`."""
+    async def until_readable(self, operation: str, name: str) -> None:
+        """Wait for a collection that Milvus has released by restarting to be loaded again."""
         await self.require_milvus(operation, name)
         if (lane := self._catalog.real(name)) in self._catalog.to_reload:
             try:
                 await self._keeper.reload(lane)
             except Fault:
                 raise self._advice.degraded(operation, name, "Milvus gave no answer.") from None
-        if consistency.skips_wait(request):
-            return False
-        await self.catch_up(operation, name, min(wait_s, READ_WAIT_S), size, seq)
-        collection = self._catalog.known(name)
-        if self._link.server.dialect.has_one_view or collection is None:
-            return False  # nothing has been delivered to a collection that the catalog lacks
-        default, delivered = collection.described.consistency_level, self._owners.of(name).delivered
-        return consistency.include(request, default, delivered, now())
+
+    async def catch_up(
+        self, operation: str, name: str, timeout_s: float, size: int, seq: int
+    ) -> None:
+        await self.resolve(operation, name)
+        await self.require_delivery(operation, name, timeout_s, size, seq)
+
+    async def require_delivery(
+        self, operation: str, name: str, timeout_s: float, size: int, seq: int
+    ) -> None:
+        await self.delivery(name, timeout_s, size, seq)
+        if (owner := self._owners.of(name)).behind(seq):
+            why = f"Earlier writes to {owner.lane} are not delivered yet."
+            raise self._advice.degraded(operation, name, why)
+
+    async def delivery(self, name: str, timeout_s: float, size: int, seq: int) -> None:
+        """Wait for the collection's writes up to `seq`, for as long as they look like arriving."""
+        if (owner := self._owners.of(name)).behind(seq):
+            with self._room.place(owner.lane, size):
+                await self._owners.until(
+                    lambda: name,
+                    lambda one: not one.behind(seq) or one.held,
+                    timeout_s,
+                    urgent=True,
+                )

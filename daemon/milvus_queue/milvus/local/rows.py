@@ -1,0 +1,127 @@
+"""Rows that are held on this host, and what any holder of them must offer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from milvus_queue.core.ops import Key, Row
+from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.fields import nested, scalars, vectors
+from milvus_queue.milvus.raw_vectors import view
+from milvus_queue.milvus.schema import Schema
+
+_VERBATIM = (scalars.Bool, scalars.Integer, scalars.Float, scalars.Text, nested.Json, nested.Array)
+_HIDING_PROPERTIES = ("ttl", "rls")
+
+
+class Inexact(Exception):
+    """The exact answer cannot be worked out on this host. The message says why."""
+
+
+class Stored(NamedTuple):
+    """A row in the journal's form: vectors are raw bytes, and dynamic keys stand beside fields."""
+
+    key: Key
+    row: Row
+    partition: str
+
+
+class Matrix(NamedTuple):
+    """One vector field of all rows, by slot."""
+
+    vectors: Any  # float32
+    squares: Any  # each vector's squared length; NaN for a free slot or a null vector
+
+
+class Rows(Protocol):
+    """Each row has a slot: its place in every Matrix. Only `whole` must include dense vectors."""
+
+    def slots_of(self, keys: Iterable[Key]) -> list[int]: ...
+
+    def at(self, slots: Sequence[int]) -> Iterator[tuple[int, Stored]]:
+        """In any order."""
+
+    def scan(self, needle: str, *, ordered: bool) -> Iterator[tuple[int, Stored]]:
+        """Every row, or at least each that has `needle` in a string. `ordered` is by key."""
+
+    def whole(self, slots: Sequence[int]) -> list[Stored]:
+        """In the order of `slots`."""
+
+    def matrix(self, field: str) -> Matrix: ...
+
+
+class Table:
+    """`Rows` in memory."""
+
+    def __init__(self, schema: Schema, rows: Iterable[Stored]) -> None:
+        self._schema = schema
+        self._rows = sorted(rows, key=lambda stored: stored.key)
+        self._slots = {stored.key: slot for slot, stored in enumerate(self._rows)}
+        self._matrices: dict[str, Matrix] = {}
+
+    def slots_of(self, keys: Iterable[Key]) -> list[int]:
+        return [self._slots[key] for key in keys if key in self._slots]
+
+    def at(self, slots: Sequence[int]) -> Iterator[tuple[int, Stored]]:
+        return zip(slots, self.whole(slots), strict=True)
+
+    def scan(self, needle: str, *, ordered: bool) -> Iterator[tuple[int, Stored]]:
+        return enumerate(self._rows)
+
+    def whole(self, slots: Sequence[int]) -> list[Stored]:
+        return [self._rows[slot] for slot in slots]
+
+    def matrix(self, field: str) -> Matrix:
+        if field not in self._matrices:
+            raws = [stored.row.get(field) for stored in self._rows]
+            numbers = as_float32(searchable(self._schema)[field], raws)
+            self._matrices[field] = Matrix(numbers, squared_lengths(numbers))
+        return self._matrices[field]
+
+
+def searchable(schema: Schema) -> dict[str, vectors.Dense]:
+    """The fields that can be searched here: dense vectors of numbers."""
+    return {
+        name: field.type
+        for name, field in schema.fields.items()
+        if isinstance(field.type, vectors.Dense) and field.type.element != "binary"
+    }
+
+
+def as_float32(dense: vectors.Dense, raws: Sequence[bytes | None]) -> Any:
+    """One row of a matrix for each vector, with no loss. A null vector's is NaN."""
+    blank = bytes(dense.row_bytes)
+    joined = view(dense.element, bytearray().join(raw or blank for raw in raws))  # type: ignore[arg-type]
+    numbers = joined.astype("<f4", copy=False).reshape(len(raws), dense.dim)
+    numbers[[place for place, raw in enumerate(raws) if raw is None]] = np.nan
+    return numbers
+
+
+def squared_lengths(numbers: Any) -> Any:
+    return np.einsum("ij,ij->i", numbers, numbers)
+
+
+def require_plain(collection: Collection) -> None:
+    """Raises `Inexact` unless Milvus returns this collection's rows as they were written."""
+    schema = collection.schema
+    odd = schema.unsupported | {
+        name
+        for name, field in schema.fields.items()
+        if not isinstance(field.type, (*_VERBATIM, vectors.Vector))
+    }
+    if odd:
+        raise Inexact(f"only Milvus can return the field {min(odd)!r}")
+    if schema.namespaces:
+        raise Inexact("the collection has namespaces")
+    for pair in collection.described.properties:
+        words = pair.key.lower().replace("_", ".").split(".")
+        if pair.value.lower() not in ("", "0", "-1", "false") and any(
+            word in _HIDING_PROPERTIES for word in words
+        ):
+            raise Inexact(f"the property {pair.key} lets Milvus hide rows")
+
+
+def computed_fields(collection: Collection) -> set[str]:
+    """Fields that Milvus fills in and returns, such as embeddings. BM25's are never returned."""
+    return collection.schema.outputs & searchable(collection.schema).keys()

@@ -1,0 +1,184 @@
+"""Where a read gets its answer. Each way sees every write that was acknowledged before the read.
+
+    Milvus   the collection's earlier writes    the read
+    there    are delivered, or are about to be  goes to Milvus
+    there    are held up, or slow               is answered by the overlay
+    away                                        is answered by the mirror, if there is one
+
+If the overlay cannot be exact, the read waits after all. Behind a held collection, a read that
+allows stale results goes to Milvus with the touched rows left out. If the mirror cannot be exact,
+the read fails at once, so that a program can go on without it.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from milvus_queue.core.errors import MilvusAway
+from milvus_queue.milvus import consistency
+from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.link import Link, decode_reply
+from milvus_queue.milvus.local.questions import Malformed
+from milvus_queue.milvus.local.rows import Inexact
+from milvus_queue.milvus.proto import Message
+from milvus_queue.queue.admission import Admission
+from milvus_queue.queue.advice import Advice
+from milvus_queue.queue.mirror import answering
+from milvus_queue.queue.mirror.mirror import Mirror
+from milvus_queue.queue.mirror.mirrors import Mirrors
+from milvus_queue.queue.mirror.store import Damaged
+from milvus_queue.queue.owners import Owners
+from milvus_queue.queue.reads.away import unless_away
+from milvus_queue.queue.reads.overlay import Ask, Overlay
+from milvus_queue.queue.reads.snapshots import Snapshots
+from milvus_queue.queue.reads.waiting import READ_WAIT_S, Waiting
+from milvus_queue.signals import now
+
+DELIVERY_WAIT_S = 0.5  # a read waits this long for a collection that is moving, before the overlay
+
+
+@dataclass
+class ReadCall:
+    operation: str  # as the caller knows it
+    method: str
+    name: str  # a collection's lane, or an alias's
+    request: Message
+    # Gives the caller Milvus's reply to this request or, for None, to the caller's own.
+    forward: Callable[[Message | None], Awaitable[bytes]]
+    ask: Ask  # as `forward`, but the reply is for the daemon to read
+    wait_s: float
+    size: int
+    seq: int  # it must see the writes up to this record
+    opaque: bool = False  # the request holds only names, so only Milvus can answer
+    has_right: Callable[[], bool] = lambda: True  # Milvus was seen to allow the caller such a read
+
+
+class Served(NamedTuple):
+    reply: bytes
+    mirror_age_s: float | None = None  # only for a reply from the mirror
+
+
+class Reads:
+    def __init__(
+        self,
+        link: Link,
+        catalog: Catalog,
+        owners: Owners,
+        waiting: Waiting,
+        snapshots: Snapshots,
+        overlay: Overlay,
+        mirrors: Mirrors,
+        admission: Admission,
+        advice: Advice,
+    ) -> None:
+        self._link, self._catalog, self._owners, self._waiting = link, catalog, owners, waiting
+        self._snapshots, self._overlay, self._mirrors = snapshots, overlay, mirrors
+        self._admission, self._advice = admission, advice
+        self.from_mirror = 0
+
+    async def serve(self, call: ReadCall) -> Served:
+        """Raises `MilvusAway`, `Overloaded`, and whatever `forward` and `ask` do."""
+        link, deadline = self._link, now() + min(call.wait_s, READ_WAIT_S)
+        mirror = self._mirrors.of(call.name)
+        if not mirror or call.opaque or consistency.is_strong(call.request):
+            return Served(await self._with_milvus(call, deadline))
+        try:
+            return Served(await unless_away(link, partial(self._with_milvus, call, deadline)))
+        except (MilvusAway, Fault):
+            # After a broken connection, the next probe tells whether Milvus is away.
+            await link.changed.until(lambda: link.up or link.away, max(deadline - now(), 0))
+            if not link.away:
+                raise
+        if not call.has_right():
+            raise self._degraded(call, f"This token has not been seen to hold {call.method} on it.")
+        try:
+            return await self._from_mirror(call, mirror, deadline)
+        except Damaged:
+            raise self._degraded(call, "Its mirror is damaged, and will be built again.") from None
+        except Inexact as why:
+            error = self._degraded(call, f"Its mirror cannot answer this read exactly: {why}.")
+            error.worth_holding = False
+            raise error from None
+
+    def _degraded(self, call: ReadCall, why: str) -> MilvusAway:
+        return self._advice.degraded(call.operation, call.name, why)
+
+    async def _with_milvus(self, call: ReadCall, deadline: float) -> bytes:
+        waiting, name, seq = self._waiting, call.name, call.seq
+        await waiting.until_readable(call.operation, name)
+        if consistency.skips_wait(call.request):
+            return await call.forward(None)
+        await waiting.resolve(call.operation, name)
+        if self._owners.of(name).behind(seq) and not (call.opaque or self._owners.of(name).fault):
+            await waiting.delivery(
+                name, min(DELIVERY_WAIT_S, (deadline - now()) / 4), call.size, seq
+            )
+        collection = None if call.opaque else self._catalog.known(name)
+        if collection and self._owners.of(name).behind(seq):
+            return await self._without_waiting(call, collection, deadline)
+        return await self._after_delivery(call, deadline)
+
+    async def _after_delivery(self, call: ReadCall, deadline: float) -> bytes:
+        await self._waiting.require_delivery(
+            call.operation, call.name, deadline - now(), call.size, call.seq
+        )
+        return await call.forward(self._seeing_deliveries(call.name, call.request))
+
+    def _seeing_deliveries(self, name: str, request: Message) -> Message | None:
+        """A copy whose consistency covers what has been delivered, or None if none is needed."""
+        collection = self._catalog.known(name)
+        if self._link.server.dialect.has_one_view or collection is None:
+            return None  # nothing has been delivered to a collection that the catalog lacks
+        default, delivered = collection.described.consistency_level, self._owners.of(name).delivered
+        request = copy(request)
+        return request if consistency.include(request, default, delivered, now()) else None
+
+    async def _without_waiting(
+        self, call: ReadCall, collection: Collection, deadline: float
+    ) -> bytes:
+        method, request, overlay = call.method, call.request, self._overlay
+        may_be_stale = False
+
+        async def ask(changed: Message) -> bytes:
+            return await call.ask(self._seeing_deliveries(call.name, changed) or changed)
+
+        try:
+            question = await overlay.decode(method, request, collection)
+        except Malformed:
+            # Milvus's refusal is the answer, whatever is pending.
+            if self._link.fault_in(decode_reply(method, reply := await ask(request))):
+                return reply
+        except Inexact:
+            # A row that is missing from a get or a count would be taken for one that is not there.
+            ranks_or_pages = method != "Query" or consistency.is_iterator(request)
+            default = collection.described.consistency_level
+            may_be_stale = ranks_or_pages and consistency.is_bounded(request, default)
+        else:
+            with suppress(Inexact):
+                return await overlay.merged(method, request, question, ask)
+        try:
+            return await self._after_delivery(call, deadline)
+        except MilvusAway:
+            if may_be_stale and self._link.up and self._owners.of(call.name).held:
+                with suppress(Inexact):
+                    return await overlay.without_pending(request, collection, ask)
+            raise
+
+    async def _from_mirror(self, call: ReadCall, mirror: Mirror, deadline: float) -> Served:
+        while replica := await mirror.caught_up(deadline - now()):
+            if not (collection := replica.collection).loaded:
+                raise self._degraded(call, "The collection is not loaded.")
+            async with self._admission.admit(call.size):
+                snapshot = await self._snapshots.take(collection)
+                # Nothing yields from here until the wait for the store, which serves in order.
+                if replica.exact and not replica.behind and self._snapshots.is_unsettled(snapshot):
+                    age_s, server = mirror.age_s(), self._link.server
+                    work = partial(answering.answer, call.method, call.request, snapshot, server)
+                    reply = await replica.read(work)
+                    self.from_mirror += 1
+                    return Served(reply, age_s)
+        raise self._degraded(call, f"Its mirror is not ready (state: {mirror.state}).")

@@ -1,0 +1,140 @@
+"""Reads that do not wait: from the mirror with Milvus away, and over pending writes.
+
+The sizes are the stated ones, unless READ_ROWS names others, such as `2000,8000`.
+"""
+
+import os
+import threading
+import time
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from tests.bench import rows, servers
+from tests.bench.port import DIRECT, median_ms
+from tests.bench.report import OURS, Target, Work
+from tests.bench.rows import COLLECTION
+from tests.support.waiting import wait_until
+
+SMALL, LARGE = map(int, os.environ.get("READ_ROWS", "50000,500000").split(","))
+USERS = 50
+BATCH = 1000
+FILTERS = {
+    "ms unfiltered": "",
+    "ms, 1 row in 50": 'meta["user"] == "user-7"',
+    "ms, no row": 'meta["user"] == "nobody"',
+}
+LONG_S = 3600
+
+
+def _batches(count, first=0):
+    """Unlike those of `rows.make`, no two of these vectors are the same."""
+    for start in range(first, first + count, BATCH):
+        made = rows.make(min(BATCH, first + count - start))
+        vectors = np.random.default_rng(start).random((len(made), rows.DIM), np.float32)
+        for n, (row, vector) in enumerate(zip(made, vectors, strict=True), start):
+            row.update(
+                id=f"row-{n}", vector=vector, meta=row["meta"] | {"user": f"user-{n % USERS}"}
+            )
+        yield made
+
+
+def _search_ms(client, filter="", searches=15):
+    def search(vector):
+        [hits] = client.search(COLLECTION, [vector], filter, limit=10, output_fields=["text"])
+        assert len(hits) == (0 if "nobody" in filter else 10)
+
+    return median_ms(search, np.random.default_rng(1).random((searches, rows.DIM)).tolist())
+
+
+@contextmanager
+def _filled_lite(count):
+    with servers.lite() as milvus:
+        for batch in _batches(count):
+            milvus.admin.insert(COLLECTION, batch)
+        yield milvus
+
+
+@contextmanager
+def _longest_write(daemon, results, measure):
+    """Another caller writes to another collection for as long as the block runs."""
+    done, times, [row] = threading.Event(), [], rows.make(1)
+    queue = daemon.client()
+
+    def write():
+        while not done.wait(0.005):
+            times.append(median_ms(partial(queue.upsert, "other"), [row]))
+
+    (writer := threading.Thread(target=write)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        writer.join()
+    results[measure] = max(times)
+
+
+def _mirrored(count):
+    with _filled_lite(count) as milvus:
+        milvus.create("other", rows.schema())
+        with servers.daemon(milvus, port=True) as daemon:
+            results, client, before = {}, daemon.milvus_client(), daemon.rss_anon()
+            daemon.cli("pause", "other")
+
+            def ready():
+                return daemon.status()["mirrors"].get(COLLECTION, {}).get("state") == "ready"
+
+            started = time.perf_counter()
+            with _longest_write(daemon, results, "ms longest write, filling"):
+                daemon.configure({"mirror": {"collections": [COLLECTION]}})
+                wait_until(ready, LONG_S, interval=0.2)
+            results["s to fill"] = time.perf_counter() - started
+            milvus.kill()
+            results |= {name: _search_ms(client, text) for name, text in FILTERS.items()}
+            keys = [[f"row-{n}"] for n in range(0, count, count // 200)]
+            results["ms get"] = median_ms(partial(client.get, COLLECTION), keys)
+            with _longest_write(daemon, results, "ms longest write, reading"):
+                _search_ms(client, 'meta["turn"] < 0 or meta["user"] == "nobody"', searches=3)
+                _search_ms(client)
+            results["MB more heap"] = (daemon.rss_anon() - before) / 1e6
+            daemon.kill()
+            started = time.perf_counter()
+            daemon.start()
+            wait_until(ready, LONG_S)
+            return results | {"s to restart": time.perf_counter() - started}
+
+
+def _direct():
+    with _filled_lite(SMALL) as milvus:
+        return {name: _search_ms(milvus.admin, text, 5) for name, text in FILTERS.items()}
+
+
+def _pending(count):
+    """Half of the pending rows replace stored ones."""
+    with _filled_lite(SMALL) as milvus, servers.daemon(milvus, paused=True, port=True) as daemon:
+        for batch in _batches(count, first=SMALL - count // 2):
+            daemon.client().upsert(COLLECTION, batch)
+        return {"ms": _search_ms(daemon.milvus_client(), searches=9)}
+
+
+def works():
+    limits = {"ms longest write, filling": 100, "ms longest write, reading": 100}
+    yield Work(
+        "mirror",
+        f"A search of {SMALL:,} rows with Milvus away",
+        {OURS: partial(_mirrored, SMALL), DIRECT: _direct, "the target": lambda: limits},
+        [*(Target(name, 20) for name in FILTERS), *(Target(name, 1) for name in limits)],
+    )
+    yield Work(
+        "mirror-large",
+        f"A mirror of {LARGE:,} rows",
+        {OURS: partial(_mirrored, LARGE), "the target": lambda: limits},
+        [Target(name, 1) for name in limits],
+    )
+    yield Work(
+        "overlay",
+        f"A search of {SMALL:,} rows with 1,000 more pending",
+        {OURS: partial(_pending, 1000), "nothing pending": partial(_pending, 0)},
+        [Target("ms", 0.5)],
+    )
