@@ -3,13 +3,15 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from roll_journal.errors import CommitFailed, JournalError, Locked, NoSpace
+
+_SEARCH_BYTES = 256 << 10  # small enough to stay in the processor's cache
 
 
 def failure(what: str, error: Exception) -> JournalError:
@@ -34,6 +36,18 @@ def still_named(path: Path, opened: os.stat_result) -> os.stat_result | None:
     except FileNotFoundError:
         return None
     return found if os.path.samestat(found, opened) else None
+
+
+def holds_any(path: Path, needles: Sequence[bytes]) -> bool:
+    """Whether any of these byte strings is in the file."""
+    overlap = max(map(len, needles), default=0)
+    window = bytearray(_SEARCH_BYTES + overlap)
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, os.fstat(file.fileno()).st_size if needles else 0, _SEARCH_BYTES):
+            size = os.preadv(file.fileno(), [window], start)
+            if any(window.find(needle, 0, size) >= 0 for needle in needles):
+                return True
+    return False
 
 
 def make_directory(path: Path) -> None:

@@ -1,14 +1,27 @@
-"""Removing sealed segments. Nothing else in this package deletes a record."""
+"""Removing sealed segments. Only this and `rewrite` take anything out of a journal."""
 
 import filecmp
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from roll_journal import files
-from roll_journal.errors import Damaged, JournalError
+from roll_journal.errors import Damaged, JournalError, Locked
 from roll_journal.salvage import verify
 from roll_journal.segment import Segment
 from roll_journal.tail import tail_of
+
+
+@contextmanager
+def exclusively(segments: Path) -> Iterator[None]:
+    """Keep out other processes that remove or rewrite sealed segments. Appends go on."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(files.lock(segments, sign=False))
+        except Locked:
+            raise Locked(f"{segments} is being pruned or erased; try again afterwards") from None
+        yield
 
 
 def archive(path: Path, directory: Path) -> None:

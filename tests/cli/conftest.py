@@ -11,11 +11,13 @@ from contextlib import contextmanager
 
 import pytest
 from click.testing import CliRunner
+from pymilvus import MilvusException
 
 from milvus_queue.cli import main
 from milvus_queue.client import places
 from tests.support.daemon import FOREIGN_VARIABLES, Daemon
 from tests.support.standin import StandIn
+from tests.support.waiting import wait_until
 
 
 def run(*words, input=None, code=0):
@@ -54,6 +56,14 @@ class Site:
         self.queue.upsert(name, rows)
         self.queue.flush()
 
+    def refused_through_the_port(self, name, row):
+        """An attended write: it is in the journal, and its caller gets Milvus's refusal."""
+        with pytest.raises(MilvusException):
+            self.daemon.milvus_client().upsert(name, row)
+
+    def wait_for_outage(self):
+        wait_until(lambda: self.queue.status()["circuit"] != "closed", 30)
+
     def roll(self):
         """Seal the live segment, and return its path."""
         sealed = self.segment_paths()[-1]
@@ -68,7 +78,7 @@ class Site:
 @contextmanager
 def site():
     settings = {"drain": {"timeout": "2s"}, "journal": {"roll_cycle": "daily"}}
-    with StandIn() as milvus, Daemon(milvus, settings) as daemon:
+    with StandIn() as milvus, Daemon(milvus, settings, port=True) as daemon:
         yield Site(daemon.start(), milvus)
         print(daemon.log_text()[-8000:])
 

@@ -1,12 +1,9 @@
-"""export, reinject and audit."""
+"""export and reinject."""
 
-import json
 import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-
-import pytest
 
 from milvus_queue import Overloaded
 from milvus_queue.cli import batching
@@ -88,7 +85,7 @@ def test_a_gap_is_named_and_refused_until_it_is_filled_or_skipped(own, name, tmp
     (archive := tmp_path / "archive").mkdir()
     shutil.move(middle, archive)
     assert "pruned or lost" in own.run("export").stderr
-    assert own.json("audit", name)["unknown"] == 1
+    assert own.json("audit", name, code=1)["unknown"] == 1
 
     whole, late = own.milvus.create("whole"), own.milvus.create("late")
     own.run("reinject", name, "--into", late, "--since", times[1], code=65)
@@ -201,18 +198,93 @@ def test_a_history_larger_than_max_pending_is_refilled(own, name):
     assert own.json("audit", "target")["in_milvus"] == 300
 
 
-@pytest.mark.parametrize("with_filter_delete", [False, True])
-def test_audit_finds_what_was_changed_past_the_queue(shared, name, with_filter_delete):
+def test_each_line_has_the_state_of_its_own_row(shared, name):
+    def states(*words):
+        lines = shared.export("--collection", name, *words)
+        return {line["row"]["id"]: line["state"] for line in lines}
+
+    with shared.milvus.faults.refuse_key("dead", collection=shared.milvus.create(name)):
+        shared.deliver(name, [memory("delivered"), memory("dead")])
+    shared.run("pause", name)
+    shared.queue.upsert(name, memory("cleared"))
+    shared.run("clear", name, "--yes")
+    shared.queue.upsert(name, memory("pending"))
+    assert states() == {state: state for state in ("delivered", "dead", "cleared", "pending")}
+    assert [*states("--state", "dead", "--state", "PENDING")] == ["dead", "pending"]
+    shared.run("dead", "drop", "--all")
+    shared.run("resume", name)
+    shared.queue.flush()
+    assert [*states().values()] == ["delivered", "cleared", "cleared", "delivered"]
+
+
+def test_an_archive_takes_its_states_from_the_journal_that_continues_it(own, name, tmp_path):
+    own.run("pause")
+    own.queue.upsert(own.milvus.create(name), memory("a"))
+    sealed = own.roll()
+    own.run("resume")
+    own.deliver(name, memory("b"))
+    (archive := tmp_path / "archive").mkdir()
+    shutil.copy(sealed, archive)
+    assert [line["state"] for line in own.export("--from", archive)] == ["delivered"]
+    [alone] = json_lines(run("export", "--from", archive).stdout)
+    assert alone["state"] == "unknown"
+
+
+def test_a_pruned_start_is_never_reported_as_a_whole_refill(own, name):
+    own.deliver(own.milvus.create(name), [memory(str(n)) for n in range(102)])
+    own.run("prune", "--older-than", "0")
+    own.deliver(name, memory("last"))
+    own.milvus.model.drop(name)
+    own.milvus.create(name)
+    assert "--partial" in own.run("reinject", name, code=65).stderr
+    assert "The refill is partial" in own.run("reinject", name, "--partial").stderr
+    audit = own.run("audit", name, code=1)
+    assert "agrees" not in audit.stdout and "are pruned" in audit.stderr
+    assert keys(own.milvus.rows(name)) == ["last"]
+
+
+def test_writes_under_an_alias_count_for_their_collection(own, name):
+    own.milvus.create(name)
+    own.milvus.admin.create_alias(name, "latest")
+    own.milvus.stop()
+    own.queue.upsert("latest", memory("a"))
+    own.milvus.start()
+    own.queue.flush()
+    own.milvus.admin.alter_alias(own.milvus.create("other"), "latest")
+    assert own.json("audit", name)["expected"] == 1
+    assert own.json("audit", "other")["expected"] == 0
+    assert own.json("trace", name, "a")["writes"][0]["written_as"] == "latest"
+    assert [line["collection"] for line in own.export("--collection", name)] == [name]
+    own.run("reinject", name, "--into", own.milvus.create("copy"))
+    own.queue.flush()
+    assert own.milvus.rows("copy") == [memory("a")]
+
+
+def test_a_refill_starts_after_a_drop_unless_no_write_followed_it(shared, name):
+    port = shared.daemon.milvus_client()
+    for key in ("old", "new"):
+        shared.deliver(shared.milvus.create(name), memory(key))
+        port.drop_collection(name)
     shared.milvus.create(name)
-    shared.queue.upsert(name, [memory(key) for key in ("kept", "lost\n", "deleted")])
-    shared.queue.delete(name, ids=["deleted"])
-    if with_filter_delete:
-        shared.queue.delete(name, filter="rank == 1")
-    assert "Milvus agrees" in shared.run("audit", name).stdout
-    shared.milvus.admin.delete(name, filter='id like "lost%"')
-    shared.milvus.admin.upsert(name, [memory("deleted"), memory("stranger")])
-    report = json.loads(shared.run("audit", name, "--json", code=1).stdout)
-    assert report["undeleted"] == ["deleted"]
-    assert (report["missing"], report["unknown"]) == (
-        ([], 2) if with_filter_delete else (["lost\n"], 0)
-    )
+    note = shared.run("reinject", name).stderr
+    until = re.search(r"--until (\S+)\.", note)[1]
+    shared.run("reinject", name, "--until", until, "--into", shared.milvus.create(f"{name}_old"))
+    shared.queue.flush()
+    assert keys(shared.milvus.rows(name) + shared.milvus.rows(f"{name}_old")) == ["new", "old"]
+    shared.run("audit", name)
+    exported = shared.run("export", "--collection", name).stdout
+    assert "it is a drop" in shared.run("enqueue", f"{name}_old", input=exported, code=65).stderr
+
+
+def test_a_refill_leaves_out_a_dropped_partition(shared, name):
+    for collection in (name, f"{name}_new"):
+        shared.milvus.create(collection, partitions=["cold"])
+    shared.queue.upsert(name, memory("gone"), partition_name="cold")
+    shared.deliver(name, memory("before"))
+    port = shared.daemon.milvus_client()
+    port.release_partitions(name, ["cold"])
+    port.drop_partition(name, "cold")
+    assert shared.json("audit", name)["deleted"] == 1
+    shared.run("reinject", name, "--into", f"{name}_new")
+    shared.queue.flush()
+    assert keys(shared.milvus.rows(f"{name}_new")) == ["before"]

@@ -26,6 +26,8 @@ _MODULES = {
     "reinject": "reinject",
     "ids": "ids",
     "audit": "audit",
+    "trace": "trace",
+    "erase": "erase",
     "systemd": "systemd",
 }
 

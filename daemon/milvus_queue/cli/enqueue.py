@@ -1,9 +1,13 @@
 """enqueue."""
 
-import io
 import os
-from contextlib import suppress
-from typing import Any
+import select
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 import msgspec
@@ -12,11 +16,15 @@ from milvus_queue.cli import options
 from milvus_queue.cli.batching import Batcher, Shape
 from milvus_queue.cli.failures import Failure, failure_of, what_of
 from milvus_queue.cli.options import COLLECTION, Place, with_place
-from milvus_queue.cli.rows_file import Entry, RowsFile, Unreadable
+from milvus_queue.cli.row_files import Reading, rows_in, rows_in_folder
+from milvus_queue.cli.row_files.entries import Entry, Rows, Unreadable, spread_dynamic
 from milvus_queue.core.errors import InvalidWrite, QueueError
-from milvus_queue.core.ops import Op
+from milvus_queue.core.ops import ITEMLESS_OPS, Op
 from milvus_queue.core.units import counted
 from milvus_queue.store.export import restore_bytes
+
+if TYPE_CHECKING:
+    from milvus_queue.milvus.schema import Schema
 
 _OPS = {op.word: op for op in Op}
 
@@ -28,18 +36,29 @@ class _Exported(msgspec.Struct, forbid_unknown_fields=True):
     time: str
     collection: str
     op: str
+    state: str | None = None
     row: dict[str, Any] | None = None
     id: int | str | None = None
     filter: str | None = None
     partition: str = ""
     namespace: str | None = None
     field_ops: dict[str, str] | None = None
+    erased: bool = False
     base64: list[list[str]] | None = None
+
+
+def _separator(text: str) -> str:
+    text = "\t" if text == "\\t" else text
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError("give one character, and not a quote or a line break")
+    return text
 
 
 @click.command()
 @click.argument("collection", type=COLLECTION)
-@click.argument("file", type=click.File("rb"), default="-")
+@click.argument(
+    "files", metavar="[FILE]...", nargs=-1, type=click.Path(exists=True, allow_dash=True)
+)
 @click.option(
     "--op",
     type=click.Choice(["upsert", "insert", "update", "delete"], case_sensitive=False),
@@ -48,29 +67,63 @@ class _Exported(msgspec.Struct, forbid_unknown_fields=True):
     help="For delete, give ids or rows that hold them. Lines from `export` carry their own.",
 )
 @click.option("--partition", default="", help="The partition to write to.")
+@click.option(
+    "--separator",
+    type=options.Parsed("character", _separator),
+    help="Between the cells of CSV. Needed only if it is not a comma, tab, semicolon or bar.",
+)
+@click.option("--null", default="", help="How CSV spells null, if not as an empty cell.")
 @options.as_json
 @with_place
 def enqueue(
-    place: Place, collection: str, file: io.BufferedReader, op: str, partition: str, as_json: bool
+    place: Place,
+    collection: str,
+    files: tuple[str, ...],
+    op: str,
+    partition: str,
+    separator: str | None,
+    null: str,
+    as_json: bool,
 ) -> None:
-    """Queue rows from JSON Lines or a JSON array.
+    """Queue rows from JSON, JSON Lines, Parquet or CSV.
 
-    With no FILE, it reads standard input. It stops at the first bad row, and says what was queued.
+    It reads what Milvus's bulk import reads, gzipped or not, and a folder of NumPy columns. With
+    no FILE, it reads standard input. It stops at the first bad row, and says what was queued.
 
     \b
     Example:
       milvus-queue enqueue memories rows.jsonl
     """
-    batcher = Batcher(*place.writer(collection, patient=True))
-    rows, reader = RowsFile(file), _Reader(place, collection, Shape(_OPS[op], partition))
-    try:
-        _queue(rows, reader, batcher)
-    except (Unreadable, QueueError, OSError, KeyboardInterrupt) as error:
-        raise _stopped(error, rows.unit, batcher) from None
+    client, name = place.writer(collection, patient=True)
+    reading = Reading(cache(partial(_schema, place, collection)), separator, null)
+    reader = _Reader(place, collection, Shape(_OPS[op], partition))
+    queued = 0
+    for number, file in enumerate(files or ["-"]):
+        batcher = Batcher(client, name)
+        try:
+            _queue_file(file, reading, reader, batcher)
+        except Failure as failure:
+            if len(files) < 2:
+                raise
+            raise Failure(
+                f"{click.format_filename(file)}: {failure.message}\n"
+                f"The {counted(number, 'file')} before it: all queued ({counted(queued, 'row')}). "
+                "Any after it: not queued.",
+                failure.exit_code,
+            ) from None
+        queued += batcher.queued
     if as_json:
-        options.print_json({"collection": collection, "queued": batcher.queued})
+        options.print_json({"collection": collection, "queued": queued})
     else:
-        click.echo(f"Queued {counted(batcher.queued, 'row')} for {collection}.")
+        click.echo(f"Queued {counted(queued, 'row')} for {collection}.")
+
+
+def _schema(place: Place, lane: str) -> "Schema":
+    try:
+        return place.schema(lane)
+    except QueueError as error:
+        why = "the file is not JSON, so reading it needs the collection's schema"
+        raise failure_of(error, f"Queued: nothing, because {why}.") or error from None
 
 
 class _Reader:
@@ -81,13 +134,19 @@ class _Reader:
         self._key: str | None = None
         self._source: str | None = None
 
-    def read(self, entry: Entry) -> tuple[Shape, Any]:
+    def read(self, entry: Entry) -> tuple[Shape, Any] | None:
+        """None for the line of an erased row."""
         value = entry.value
         if type(value) is dict and "seq" in value and (line := _as_exported(value)):
             if line.collection != (self._source or line.collection):
                 why = f"it is from {line.collection}, and earlier ones are from {self._source}"
                 raise Unreadable(entry.place, f"{why}; export with --collection")
             self._source = line.collection
+            if line.erased:
+                return None
+            if _OPS[line.op] in ITEMLESS_OPS:
+                why = f"it is a {line.op}, which cannot be queued; do that in Milvus yourself"
+                raise Unreadable(entry.place, f"{why}, and queue the lines after it")
             try:
                 restore_bytes(line.row or {}, line.base64 or [])
             except (LookupError, TypeError, ValueError):
@@ -95,6 +154,8 @@ class _Reader:
             partition = self._shape.partition or line.partition
             item = next(v for v in (line.row, line.id, line.filter) if v is not None)
             return Shape(_OPS[line.op], partition, line.namespace, line.field_ops), item
+        if type(value) is dict:
+            spread_dynamic(value, entry.place)
         if self._shape.op == Op.DELETE and type(value) is dict:
             try:
                 self._key = self._key or self._place.ask("describe", lane=self._lane)["key"]
@@ -110,17 +171,48 @@ class _Reader:
 def _as_exported(value: dict[str, Any]) -> _Exported | None:
     with suppress(msgspec.ValidationError):
         line = msgspec.convert(value, _Exported)
-        if line.op in _OPS and [line.row, line.id, line.filter].count(None) == 2:
+        items = 3 - [line.row, line.id, line.filter].count(None)
+        if line.op in _OPS and items == (_OPS[line.op] not in ITEMLESS_OPS):
             return line
     return None
 
 
-def _queue(rows: RowsFile, reader: _Reader, batcher: Batcher) -> None:
+def _queue_file(path: str, reading: Reading, reader: _Reader, batcher: Batcher) -> None:
+    unit = None
+    try:
+        with ExitStack() as stack:
+            if path != "-" and Path(path).is_dir():
+                rows, more_is_ready = rows_in_folder(Path(path), reading), lambda: True
+            else:
+                file = (
+                    sys.stdin.buffer if path == "-" else stack.enter_context(Path(path).open("rb"))
+                )
+                rows = stack.enter_context(rows_in(file, path, reading))
+                more_is_ready = _readiness(file)
+            unit = rows.unit
+            _queue(rows, more_is_ready, reader, batcher)
+    except (Unreadable, QueueError, OSError, KeyboardInterrupt) as error:
+        raise _stopped(error, unit, batcher) from None
+
+
+def _readiness(file: BinaryIO) -> Callable[[], bool]:
+    """Tells whether more input has come. If not, the rows so far should not wait for it."""
+    with suppress(OSError, ValueError):
+        if not file.seekable() and file.fileno() >= 0:
+            return lambda: bool(select.select([file], [], [], 0)[0])
+    return lambda: True
+
+
+def _queue(
+    rows: Rows, more_is_ready: Callable[[], bool], reader: _Reader, batcher: Batcher
+) -> None:
+    streamed = rows.unit == "line"  # the other formats are parsed in blocks
     try:
         with options.progress("enqueue", "row") as bar:
-            for entry in rows:
-                batcher.add(*reader.read(entry), entry.place, entry.size)
-                if not entry.more_is_ready:
+            for entry in rows.entries:
+                if item := reader.read(entry):
+                    batcher.add(*item, entry.place, entry.size)
+                if streamed and not more_is_ready():
                     batcher.flush()
                 bar.update()
     except Unreadable:
@@ -129,17 +221,19 @@ def _queue(rows: RowsFile, reader: _Reader, batcher: Batcher) -> None:
     batcher.flush()
 
 
-def _stopped(error: BaseException, unit: str, batcher: Batcher) -> Failure:
+def _stopped(error: BaseException, unit: str | None, batcher: Batcher) -> Failure:
     place = error.place if isinstance(error, Unreadable) else batcher.failed_at
     why = what_of(error)
     if isinstance(error, InvalidWrite):
         why = f"field {error.field!r}: {error.rule}" if error.field else error.rule
+    known = failure_of(error)
+    code = known.exit_code if known else os.EX_DATAERR
+    if unit is None or place is None:
+        return Failure(f"{why}\nQueued: nothing.", code)
     queued = "nothing"
     if batcher.queued:
         queued = f"{counted(batcher.queued, 'row')}, all before {unit} {place}"
     rest = f"Not queued: {unit} {place} and all after it."
     if batcher.in_doubt:
         rest = f"Unknown: {unit}s {place} to {batcher.last_tried}. Not queued: all after those."
-    known = failure_of(error)
-    code = known.exit_code if known else os.EX_DATAERR
     return Failure(f"{unit} {place}: {why}\nQueued: {queued}. {rest}", code)

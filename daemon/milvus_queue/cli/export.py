@@ -1,25 +1,35 @@
 """export."""
 
+import math
 import os
 import sys
-import time
+from contextlib import closing
 from pathlib import Path
 
 import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.failures import Failure
-from milvus_queue.cli.history import History, decoded, is_about, with_span
+from milvus_queue.cli.history import names_of, open_history, with_span
 from milvus_queue.cli.options import COLLECTION, Place, json_line, with_place
-from milvus_queue.core import records
 from milvus_queue.core.units import counted
-from milvus_queue.store.export import lines_of
-from roll_journal import Gap
+from milvus_queue.store.history.exporting import Export
+from milvus_queue.store.history.reading import segments_in
+from roll_journal import Damaged, Gap, Shelf
+
+_STATES = ["pending", "delivered", "dead", "cleared", "unknown"]
 
 
 @click.command()
 @with_span
 @click.option("--collection", type=COLLECTION, help="Only this collection's writes.")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice(_STATES, case_sensitive=False),
+    multiple=True,
+    help="Only rows in this state. It can be repeated.",
+)
 @click.option("--follow", is_flag=True, help="Go on with new writes as they come.")
 @with_place
 def export(
@@ -28,37 +38,36 @@ def export(
     until: float,
     archive: Path | None,
     collection: str | None,
+    states: tuple[str, ...],
     follow: bool,
 ) -> None:
     """Print history as JSON Lines, one line for each row.
 
-    It holds every acknowledged write, dead and cleared ones too. `enqueue` reads it back.
+    It holds every acknowledged write, and each line has its state. `enqueue` reads it back.
 
     \b
     Example:
-      milvus-queue export --collection memories --since 2h
+      milvus-queue export --collection memories --since 2h --state delivered
     """
     if follow and archive:
         raise click.UsageError("An archive does not grow, so --follow cannot go with --from.")
-    history = History(place, archive, alone=True)
-    history.skip_to(since)
+    if follow and states:
+        raise click.UsageError("A new write is still pending, so --follow cannot go with --state.")
+    names = names_of(place, collection) if collection else None
+    source = Export(open_history(place, archive), names, since, until)
     output, printed, damaged = sys.stdout.buffer, 0, 0
     with options.progress("export", "row") as bar:
         bar.disable |= sys.stdout.isatty()
-        for record in history.records(follow=follow):
-            if record is None:
+        for found in source.follow() if follow else source.so_far(_end_of(archive)):
+            if found is None:
                 output.flush()
-                if time.time() >= until:
-                    break
-            elif isinstance(record, Gap):
-                click.echo(f"Records {record} are pruned or lost, so they are left out.", err=True)
-            elif is_about(record, (records.WRITE,), collection) and since <= record.time < until:
-                try:
-                    lines = lines_of(record, decoded(record))
-                except Failure as failure:
-                    failure.show()
-                    damaged += 1
-                    continue
+            elif isinstance(found, Gap):
+                click.echo(f"Records {found} are pruned or lost, so they are left out.", err=True)
+            elif isinstance(found, Damaged):
+                click.echo(f"Error: {found}", err=True)
+                damaged += 1
+            else:
+                lines = [line for line in found if not states or line["state"] in states]
                 output.writelines(json_line(line) + b"\n" for line in lines)
                 printed += len(lines)
                 bar.update(len(lines))
@@ -66,3 +75,11 @@ def export(
         raise Failure(f"left out {counted(damaged, 'damaged write')}", os.EX_DATAERR)
     if not printed:
         click.echo("No write in the history matches.", err=True)
+
+
+def _end_of(archive: Path | None) -> float:
+    """Only the archive's writes are printed. The journal is read for what became of them."""
+    if not archive:
+        return math.inf
+    with closing(Shelf(segments_in(archive))) as shelf:
+        return shelf.use(shelf.segments[-1]).last().end

@@ -13,6 +13,8 @@ from milvus_queue.cli.options import COLLECTION, DURATION, Place, json_line, wit
 from milvus_queue.core.ops import Key
 from milvus_queue.milvus.walk import MAX_PAGE, Consistency, Walk, WalkFailed, page_timeout_s
 
+_SHOWN = 20
+
 
 def walk_of(place: Place, lane: str, timeout_s: float = math.inf, **choices: Any) -> Walk:
     deadline = time.monotonic() + timeout_s
@@ -37,6 +39,13 @@ def line_of(key: Key) -> bytes:
     text = str(key)
     bare = text and text.isprintable() and text == text.strip() and not text.startswith('"')
     return (text if bare else json.dumps(key)).encode()
+
+
+def print_keys(what: str, keys: list[Key]) -> None:
+    """The first few, under a heading, if there are any."""
+    if keys:
+        click.echo(f"{len(keys):,} {what}{' (--json lists all)' * (len(keys) > _SHOWN)}:")
+        click.echo(b"\n".join(b"  " + line_of(key) for key in keys[:_SHOWN]))
 
 
 @click.command()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -19,6 +19,9 @@ from milvus_queue.client.protocol import Call
 from milvus_queue.core import units
 from milvus_queue.core.errors import DaemonUnavailable, InvalidWrite
 from milvus_queue.core.ops import lane_of, split_lane
+
+if TYPE_CHECKING:
+    from milvus_queue.milvus.schema import Schema
 
 Command = Callable[..., Any]
 
@@ -55,6 +58,12 @@ class Place:
     def ask(self, name: str, *, wait_s: float | None = None, **arguments: Any) -> Any:
         timeout_s = PATIENCE_S if wait_s is None else None
         return self.client.ask(Call(name, arguments, wait_s=wait_s, timeout_s=timeout_s))
+
+    def schema(self, lane: str) -> "Schema":
+        from milvus_queue.milvus import proto, schema  # slow to load, and few commands need it
+
+        described = self.ask("describe", lane=lane)["described"]
+        return schema.Schema(proto.milvus.DescribeCollectionResponse.FromString(described))
 
     def writer(self, lane: str, *, patient: bool) -> tuple[Client, str]:
         """A new client for the lane's database, and the collection's name there."""

@@ -1,20 +1,21 @@
 """reinject."""
 
-import os
+import time
 from pathlib import Path
 
 import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.batching import Batcher, Shape
-from milvus_queue.cli.effective import Effective
-from milvus_queue.cli.failures import Failure, failure_of
-from milvus_queue.cli.history import History, with_span
+from milvus_queue.cli.failures import failure_of
+from milvus_queue.cli.history import names_of, open_history, with_span
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.client.protocol import Call
 from milvus_queue.core.ops import Op
 from milvus_queue.core.units import counted
 from milvus_queue.store.export import time_text, with_numbers
+from milvus_queue.store.history.refilling import Refill, refusal
+from milvus_queue.store.history.survey import Names
 
 _COUNT_S = 60.0
 
@@ -23,6 +24,7 @@ _COUNT_S = 60.0
 @click.argument("collection", type=COLLECTION)
 @with_span
 @click.option("--into", type=COLLECTION, help="Refill this collection instead.")
+@click.option("--partial", is_flag=True, help="Refill from a history whose start is pruned.")
 @options.as_json
 @with_place
 def reinject(
@@ -32,6 +34,7 @@ def reinject(
     until: float,
     archive: Path | None,
     into: str | None,
+    partial: bool,
     as_json: bool,
 ) -> None:
     """Refill an empty collection from history.
@@ -46,25 +49,25 @@ def reinject(
     target = place.ask("describe", lane=into or collection)
     lane = target["lane"]
     if target["auto_id"]:
-        raise _refusal(f"{lane} has auto_id, so past updates and deletes would miss their rows")
+        raise refusal(f"{lane} has auto_id, so past updates and deletes would miss their rows")
     # The hold lasts as long as its connection, so this client must not ride out a restart.
     client, name = place.writer(lane, patient=False)
     client.ask(Call("hold", {"lane": lane}, timeout_s=_COUNT_S))
     if count := place.ask("count", lane=lane, filter="", wait_s=_COUNT_S):
-        raise _refusal(
+        raise refusal(
             f"{lane} holds {counted(count, 'row')}; empty it, or use --into with a new collection"
         )
-    history = History(place, archive)
-    history.skip_to(since)
-    effective = Effective(history, collection if into else lane)
-    effective.survey(since, until)
-    _require_whole(effective)
-    history.mention_pruning()
+    began, source = time_text(time.time()), names_of(place, collection)
+    if into and source.lane == lane:  # the old name may have become an alias of the new collection
+        source = Names(collection)
+    refill = Refill(open_history(place, archive), source, since, until, partial=partial)
+    for note in refill.notes:
+        click.echo(note, err=True)
 
     batcher = Batcher(client, name)
     try:
-        with options.progress("reinject", "row", effective.rows) as bar:
-            for record, write in effective.writes():
+        with options.progress("reinject", "row") as bar:
+            for record, write in refill.writes():
                 shape = Shape(Op(write.op), write.partition, write.namespace, write.field_ops)
                 items = write.items if write.vectors == target["vectors"] else with_numbers(write)
                 for item in items:
@@ -73,33 +76,15 @@ def reinject(
             batcher.flush()
     except (Exception, KeyboardInterrupt) as error:
         rows = counted(batcher.queued, "row")
-        done = f"The refill stopped after {rows}. Empty {lane} before you run it again."
+        done = f"The refill stopped after {rows}. Empty {lane} before you run it again"
+        done += "." if into else f", and add --until {began} to leave this try out."
         raise failure_of(error, done) or error from None
     if as_json:
         options.print_json(
-            {"collection": lane, "queued": batcher.queued, "skipped": effective.skipped}
+            {"collection": lane, "queued": batcher.queued, "skipped": refill.skipped}
         )
     else:
         click.echo(
             f"Queued {counted(batcher.queued, 'row')} for {lane}, and skipped "
-            f"{effective.skipped:,} refused or cleared. Check with `milvus-queue audit {lane}`."
+            f"{refill.skipped:,} refused or cleared. Check with `milvus-queue audit {lane}`."
         )
-
-
-def _require_whole(effective: Effective) -> None:
-    if effective.span is None:
-        raise _refusal(
-            f"the history has no writes to {effective.lane} in that time; "
-            "if they were pruned, give their archive with --from"
-        )
-    if effective.gaps_inside:
-        after = effective.whole_from
-        raise _refusal(
-            f"the history has a gap, records {effective.gaps_inside[0]}. Give the archive that "
-            "holds them with --from"
-            + (f", or start after them with --since {time_text(after)}" if after else "")
-        )
-
-
-def _refusal(why: str) -> Failure:
-    return Failure(f"cannot reinject: {why}", os.EX_DATAERR)

@@ -108,7 +108,7 @@ def prune(
         raise click.UsageError(
             "Give either --older-than, such as 7d, or --keep-size, such as 20GB."
         )
-    with _owner(place) as owner:
+    with pruning.exclusively(place.journal_directory() / "segments"), _owner(place) as owner:
         removed, kept = _choose(owner.ask("segments"), older_than, keep_size)
         if not dry_run:
             for row in _remove(owner, removed, archive):

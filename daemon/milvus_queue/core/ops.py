@@ -119,6 +119,17 @@ class Write(NamedTuple):
         return write
 
 
+def erased(row: Row, key_field: str) -> Row:
+    """What the history keeps of an erased row. No caller can write a field that is named None."""
+    kept: dict[Any, Any] = {key_field: row[key_field]} if key_field in row else {}
+    kept[None] = None
+    return kept
+
+
+def is_erased(item: object) -> bool:
+    return type(item) is dict and None in item
+
+
 def check_row_count(rows: int) -> None:
     if rows > limits.CALL_ROWS:
         raise InvalidWrite.at(f"a call holds at most {limits.CALL_ROWS:,} rows; split it")

@@ -8,13 +8,15 @@ Span: TypeAlias = Sequence[int]
 """A first and a last sequence number."""
 
 WRITE, BEGIN, END, CLEAR, PAUSE, DROP, RETRY, TARGET, REJECTED = range(9)
-ATTEND, ANSWER, MOVE, TRIM = range(9, 13)
+ATTEND, ANSWER, MOVE, TRIM, ERASE = range(9, 14)
 
 OF_A_LANE = frozenset({WRITE, BEGIN, END, CLEAR, ATTEND, ANSWER, MOVE})
 """The types whose second member is a lane."""
 
 DISCARD = "discard"
 """The tag on a replayed record: it changes the state and causes nothing else."""
+
+ERASED_REASON = "the reason was removed, because it may have quoted an erased row"
 
 Verdict: TypeAlias = Literal["delivered", "refused", "unknown"]
 """What became of an attended write. One that was never sent counts as refused."""
@@ -99,6 +101,11 @@ def retry(letter: int, writes: int = 1, left: Sequence[int] = ()) -> Head:
     Rows that are in neither were superseded by a later write.
     """
     return RETRY, letter, writes, left
+
+
+def erase(letter: int, left: Sequence[int], reason: bool) -> Head:
+    """Only the rows that are `left` stay in a dead letter. With `reason`, that is erased too."""
+    return ERASE, letter, left, reason
 
 
 def trim(pruned: Sequence[Span]) -> Head:

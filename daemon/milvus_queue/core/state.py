@@ -4,7 +4,7 @@ import sys
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import asdict, dataclass
 from operator import index
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ import msgpack
 from milvus_queue.core.answers import WriteState
 from milvus_queue.core.lane import Flight, Lane
 from milvus_queue.core.past import DROPPED, Clear, Move, Past, within
-from milvus_queue.core.records import Head
+from milvus_queue.core.records import ERASED_REASON, Head, Refusal
 
 SESSIONS = 16_384  # resends are recognised for at least this many of the latest sessions
 _WORST_FIRST = ("dead", "pending", "unknown", "cleared", "delivered")
@@ -77,6 +77,7 @@ class State:
             self._answer,
             self._move,
             self._trim,
+            self._erase,
         )
 
     def apply(self, seq: int, head: Head) -> None:
@@ -167,6 +168,15 @@ class State:
             was = self._resolve(letter, tuple(range(seq + 1, seq + 1 + min(writes, 16))))
             if left:
                 self._add_letter(letter, was._replace(rows=tuple(left), size=len(left)))
+
+    def _erase(self, seq: int, head: Head) -> None:
+        _, letter, left, reason = head
+        if letter in self.letters:
+            was = self._resolve(letter, () if left else (DROPPED,))
+            self.counters.cleared += was.size - len(left)
+            if left:
+                why = ERASED_REASON if reason else was.reason
+                self._add_letter(letter, was._replace(rows=tuple(left), size=len(left), reason=why))
 
     def _trim(self, seq: int, head: Head) -> None:
         self.past = self.past.without([(index(first), index(last)) for first, last in head[1]])
@@ -293,3 +303,17 @@ class State:
         state.all_paused, state.pause_exceptions = saved["paused"][0], set(saved["paused"][1])
         state.sessions, state.past = saved["sessions"], Past.load(saved)
         return state
+
+
+def letters_in(checkpoint: bytes) -> list[Refusal]:
+    letters = State.restore(checkpoint).letters.items()
+    return [Refusal(seq, one.rows, one.reason, one.in_doubt) for seq, one in letters]
+
+
+def without_reasons(checkpoint: bytes, letters: Container[int]) -> bytes:
+    """The checkpoint with the reasons of these dead letters erased; itself, if it has none."""
+    state = State.restore(checkpoint)
+    chosen = [s for s, one in state.letters.items() if s in letters and one.reason != ERASED_REASON]
+    for seq in chosen:
+        state.letters[seq] = state.letters[seq]._replace(reason=ERASED_REASON)
+    return state.checkpoint() if chosen else checkpoint

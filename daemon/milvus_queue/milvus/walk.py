@@ -41,7 +41,7 @@ class Walk:
         before = self.count(self.filter)
         halfway, rows = None, 0
         self.report = {"consistency": self.consistency, "count_before": before, "rows": 0}
-        for ids in self._between(None, None, 0):
+        for ids in self.pages():
             if self.limit is not None and rows + len(ids) > self.limit:
                 yield ids[: self.limit - rows]
                 self.report |= {"rows": self.limit, "complete": False, "limited": True}
@@ -56,6 +56,10 @@ class Walk:
             self._judge_strictly(rows, before, after)
         else:
             self._judge_stable_rows(rows, before, after if halfway is None else halfway, after)
+
+    def pages(self) -> Iterator[list[Key]]:
+        """The ids, for a caller who does not need them checked against Milvus's counts."""
+        return self._between(None, None, 0)
 
     def _between(self, cursor: Any, high: Any, depth: int) -> Iterator[list[Key]]:
         """Ids above `cursor`, up to `high`. Duplicates shorten a page, so it ends on none."""

@@ -48,13 +48,14 @@ class Control:
         await self._owners.until(home, lambda _: state.fate(lane, seq)[0] != "pending", timeout_s)
         return state.fate(lane, seq)
 
-    async def flush(self, timeout_s: float) -> list[str]:
-        """Wait for every write acknowledged so far. Returns the lanes that are still behind."""
+    async def flush(self, timeout_s: float, only: str | None = None) -> list[str]:
+        """Wait for every write so far, or one collection's. Returns the lanes still behind."""
         seq, deadline = self._ledger.last, now() + timeout_s
+        names = self._catalog.names_of(only) if only else None
         for owner in self._owners.with_work():
             owner.hurry()
         # Writes under an alias move to their collection's lane, so the lanes are listed afresh.
-        while (lanes := self._behind(seq)) and now() < deadline:
+        while (lanes := self._behind(seq, names)) and now() < deadline:
             for lane in lanes:
                 name = partial(str, lane)
                 await self._owners.until(

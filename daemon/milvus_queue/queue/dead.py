@@ -7,7 +7,7 @@ from heapq import nsmallest
 from typing import Any
 
 from milvus_queue.core import records
-from milvus_queue.core.errors import InvalidRequest, InvalidWrite
+from milvus_queue.core.errors import InvalidRequest, InvalidWrite, Overloaded
 from milvus_queue.core.state import DeadLetter
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault
@@ -70,6 +70,25 @@ class DeadLetters:
                 await self._committer.record(records.drop(chosen[start : start + PAGE]))
             self._ledger.release(chosen)
             return chosen
+
+    async def erase(self, writes: list[tuple[int, list[int], bool]]) -> int:
+        """Take these rows of these writes, and with True the reason, out of any dead letter.
+
+        Returns how many rows that was. Refuses a pending write, which must be sent as it is.
+        """
+        async with self.resolving:
+            await self._committer.settle()
+            heads, taken = [], 0
+            for seq, rows, reason in writes:
+                if rows and any(lane.holds(seq) for lane in self._ledger.state.lanes.values()):
+                    raise Overloaded(f"write {seq} is still pending; see `milvus-queue status`")
+                if letter := self._letters.get(seq):
+                    dead = range(letter.size) if letter.rows is None else letter.rows
+                    left = sorted(set(dead).difference(rows))
+                    heads += [records.erase(seq, left, reason)] * (reason or len(left) < len(dead))
+                    taken += len(dead) - len(left)
+            await self._committer.submit([(head, b"") for head in heads])
+            return taken
 
     async def retry(self, ids: list[int] | None, force: bool) -> dict[str, Any]:
         """Queue again what can be known to be right. With `force`, queue each letter as it is."""

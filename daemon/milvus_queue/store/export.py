@@ -4,7 +4,7 @@ from base64 import b64decode
 from datetime import UTC, datetime
 from typing import Any
 
-from milvus_queue.core.ops import Op, Row, Write
+from milvus_queue.core.ops import ITEMLESS_OPS, Op, Row, Write, is_erased
 from milvus_queue.milvus.raw_vectors import to_numbers
 from roll_journal import Record
 
@@ -39,9 +39,17 @@ def lines_of(record: Record, write: Write) -> list[dict[str, Any]]:
         "field_ops": write.field_ops,
     }
     shared |= {name: value for name, value in options.items() if value is not None}
+    if op in ITEMLESS_OPS:
+        return [shared]
     if op in ITEM_NAMES:
         return [shared | {ITEM_NAMES[op]: item} for item in write.items]
-    return [shared | {"row": row} | _mark_bytes(row) for row in with_numbers(write)]
+    return [shared | _row_part(row) for row in with_numbers(write)]
+
+
+def _row_part(row: Row) -> dict[str, Any]:
+    if is_erased(row):
+        return {"row": {name: key for name, key in row.items() if name}, "erased": True}
+    return {"row": row} | _mark_bytes(row)
 
 
 def _mark_bytes(row: Row) -> dict[str, list[list[str]]]:

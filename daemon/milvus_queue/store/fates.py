@@ -39,6 +39,9 @@ class Fates:
         self._verdicts: dict[int, records.Verdict] = {}  # where the state alone would be wrong
         self._replaced: dict[str, list[int]] = {}  # where a rename took a name over
         self.made_keys: dict[int, int] = {}  # an attended write, and the record with its new keys
+        self._dropped: set[int] = set()  # dead letters that were given up
+        self._left: dict[int, Sequence[int]] = {}  # a dead letter's rows that were not erased
+        self._retries: dict[int, int] = {}  # a dead letter, and the first write of its last retry
 
     def see(self, record: Record | Gap) -> None:
         if isinstance(record, Gap):
@@ -49,6 +52,12 @@ class Fates:
         with suppress(LookupError, TypeError, ValueError, OverflowError):
             if record.head[0] in records.OF_A_LANE:
                 self._see(record)
+            elif record.head[0] == records.DROP:
+                self._dropped.update(record.head[1])
+            elif record.head[0] == records.ERASE:
+                self._left[record.head[1]] = record.head[2]
+            elif record.head[0] == records.RETRY and tuple(record.head[2:3]) != (0,):
+                self._retries[record.head[1]] = record.seq + 1
 
     def _see(self, record: Record) -> None:
         kind, lane, *rest = head = record.head
@@ -84,3 +93,30 @@ class Fates:
         if state.is_pending(lane, seq):
             return Fate("unknown" if record.head[0] == records.ATTEND else "pending")
         return Fate("cleared" if state.past.was_cleared(lane, seq) else "delivered")
+
+    def states_of(self, record: Record, rows: int) -> list[str]:
+        """Of each of a write's rows, for an operator: a dead row that was given up is cleared."""
+        fate, seq = self.of(record), record.seq
+        if fate.state != "dead":
+            return [fate.state] * rows
+        refused = set(range(rows) if fate.dead_rows is None else fate.dead_rows)
+        dead = set() if seq in self._dropped else set(self._left.get(seq, refused))
+        return [
+            "dead" if place in dead else "cleared" if place in refused else "delivered"
+            for place in range(rows)
+        ]
+
+    def is_pending(self, record: Record) -> bool:
+        return self._state.is_pending(record.head[1], record.seq)
+
+    def first_unanswered(self) -> int | None:
+        """The earliest attended write whose answer has not been seen."""
+        waiting = (seq for lane in self._state.lanes.values() for seq in lane.attended)
+        return min((seq for seq in waiting if seq not in self._verdicts), default=None)
+
+    def reason_for(self, record: Record) -> str | None:
+        letter = self._state.letters.get(record.seq)
+        return letter.reason if letter else None
+
+    def retry_of(self, record: Record) -> int | None:
+        return self._retries.get(record.seq)

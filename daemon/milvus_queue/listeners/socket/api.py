@@ -86,9 +86,9 @@ class Api:
     ) -> object:
         return await self._queue.control.wait(lane, seq, timeout, journal)
 
-    async def flush(self, timeout: Timeout) -> str | None:
+    async def flush(self, timeout: Timeout, lane: str | None = None) -> str | None:
         """Says what is still pending, if anything."""
-        if not (behind := await self._queue.control.flush(timeout)):
+        if not (behind := await self._queue.control.flush(timeout, lane)):
             return None
         tips = self._queue.advice.tips(behind[0])
         return " ".join([f"writes to {', '.join(behind[:5])} are still pending.", *tips])
@@ -112,8 +112,14 @@ class Api:
             "describe", lane, fresh=self._queue.link.up
         )
         schema = collection.schema
-        found = {"key": schema.key, "auto_id": schema.auto_id, "vectors": schema.vectors}
-        return found | {"lane": collection.lane}
+        return {
+            "lane": collection.lane,
+            "aliases": self._queue.catalog.names_of(collection.lane)[1:],
+            "key": schema.key,
+            "auto_id": schema.auto_id,
+            "vectors": schema.vectors,
+            "described": collection.described.SerializeToString(),
+        }
 
     async def ids(self, lane: str, filter: str, limit: int, timeout: Timeout) -> list[Any]:
         """One page of a walk. Lite sorts only for an iterator."""
@@ -145,6 +151,12 @@ class Api:
 
     async def dead_drop(self, ids: list[int] | None) -> list[int]:
         return await self._queue.dead.drop(ids)
+
+    async def dead_erase(self, writes: list[tuple[int, list[int], bool]]) -> int:
+        return await self._queue.dead.erase(writes)
+
+    async def stored(self, lane: str, filter: str, timeout: Timeout) -> bytes:
+        return await self._queue.client_reads.stored(lane, filter, timeout)
 
     async def hold(self, lane: str, caller: Caller) -> None:
         """Hold every other caller's writes to a collection until this one hangs up."""

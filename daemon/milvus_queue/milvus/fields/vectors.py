@@ -133,6 +133,8 @@ class Sparse(Vector):
 
     def _pairs(self, value: Any) -> Any:
         try:
+            if type(value) is dict and value.keys() == {"indices", "values"}:  # as in bulk import
+                value = list(zip(value["indices"], value["values"], strict=True))
             entries = dict(value) if type(value) in (dict, list) else None
         except (TypeError, ValueError):
             entries = None

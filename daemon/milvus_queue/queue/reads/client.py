@@ -90,6 +90,18 @@ class ClientReads:
         except (Unsupported, InvalidWrite) as error:
             raise InvalidRequest(f"cannot decode {error}; read {lane} through the port") from None
 
+    async def stored(self, lane: str, filter: str, timeout_s: float) -> bytes:
+        """Milvus's own QueryResults for an operator: it waits for no write, and merges none in."""
+        if not await self._link.worth_calling():
+            raise self._advice.degraded("query", lane)
+        read = Read(filter, consistency_level="Strong")
+        method, request = read.call(await self.collection("query", lane))
+        try:
+            reply = await self._link.call(method, request, max(timeout_s, 0.001))
+        except Fault as fault:
+            raise self._failure("query", lane, fault) from None
+        return bytes(reply.SerializeToString())
+
     def _failure(self, operation: str, lane: str, fault: Fault) -> Exception:
         if fault.may_be_a_rows or fault.code in _CALLERS_MISTAKES:
             return InvalidRequest(f"Milvus refuses the {operation} on {lane}: {fault.reason}")

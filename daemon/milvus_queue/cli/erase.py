@@ -1,0 +1,128 @@
+"""erase."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from milvus_queue.cli import options
+from milvus_queue.cli.failures import Failure, failure_of
+from milvus_queue.cli.history import ARCHIVE, open_history
+from milvus_queue.cli.ids import print_keys
+from milvus_queue.cli.options import COLLECTION, Place, with_place
+from milvus_queue.core.units import counted
+from milvus_queue.store.erasure.erasing import Erasure
+from milvus_queue.store.erasure.plan import Selection
+from milvus_queue.store.history.stored import Stored
+from roll_journal.prune import exclusively
+
+OUT_OF_REACH = (
+    "Milvus's own files, until it compacts them, and its backups",
+    "other collections, exports, and archives that were not named",
+    "the daemon's log, and backups, snapshots and free blocks of this disk",
+)
+
+
+@click.command()
+@click.argument("collection", type=COLLECTION)
+@click.argument("ids", metavar="[--ids ID...]", nargs=-1)
+@click.option("--ids", "by_ids", is_flag=True, help="Erase the rows with the ids that follow.")
+@click.option("--filter", help="Erase the rows that match this Milvus filter.")
+@click.option("--archive", type=ARCHIVE, help="Erase them in this archive too.")
+@click.option("--dry-run", is_flag=True, help="Only say what would happen.")
+@options.assume_yes
+@options.as_json
+@with_place
+def erase(
+    place: Place,
+    collection: str,
+    ids: tuple[str, ...],
+    by_ids: bool,
+    filter: str | None,
+    archive: Path | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Delete rows from Milvus, and remove their contents from all that the daemon keeps.
+
+    Only their keys stay. It asks first, other callers go on writing, and it is safe to kill and
+    run again. It exits 1 if it had to leave something.
+
+    \b
+    Example:
+      milvus-queue erase memories --filter 'user == "ada"' --archive /srv/archive
+    """
+    if by_ids == (filter is not None) or by_ids != bool(ids):
+        raise click.UsageError("Give either --ids and at least one id, or --filter.")
+    if filter is not None and not filter.strip():
+        raise click.UsageError("The filter is empty, and would match every row.")
+    stored, history = Stored(place, collection), open_history(place, archive)
+    if not history.directory:
+        raise Failure(f"{archive} is not an archive of this daemon's journal", os.EX_DATAERR)
+    selection = Selection(stored.lane, sorted({*map(stored.key_from, ids)}), (filter or "").strip())
+
+    def search() -> Erasure:
+        with options.progress("erase", "row") as bar:
+            return Erasure(place, history, stored, selection, bar.update)
+
+    with exclusively(history.directory / "segments"):
+        report = (erasure := search()).report()
+        if erasure.has_work and not dry_run:
+            if not yes:
+                options.confirm(f"Erase {_summary(report)}? This cannot be undone.", yes)
+                erasure = search()  # rows may have changed while the question stood
+            report = _carry_out(place, erasure, stored.lane)
+    if as_json:
+        options.print_json(report | {"dry_run": dry_run, "out_of_reach": OUT_OF_REACH})
+    else:
+        click.echo(f"{'Would erase' if dry_run else 'Erased'} {_summary(report)}.")
+        _print_rest(report, archive)
+    sys.exit(1 if report["left"] or report["undecided"] else 0)
+
+
+def _carry_out(place: Place, erasure: Erasure, lane: str) -> dict[str, Any]:
+    client, name = place.writer(lane, patient=True)
+    try:
+        return erasure.carry_out(partial(client.delete, name))
+    except (Exception, KeyboardInterrupt) as error:
+        step = "The erasure is not finished. Run the same command again."
+        raise failure_of(error, step) or error from None
+
+
+def _summary(report: dict[str, Any]) -> str:
+    broken = len(report["broken_files"])
+    return (
+        f"{counted(report['in_milvus'], 'row')} of {report['collection']} in Milvus, and "
+        f"{counted(report['versions'], 'version')} in the history"
+        + f", with the whole of {counted(broken, '.broken file')}"
+        * bool(broken)
+    )
+
+
+def _print_rest(report: dict[str, Any], archive: Path | None) -> None:
+    if "segments" in report:
+        click.echo(
+            f"Rewrote {counted(len(report['segments']), 'segment')}, blanked quotations in "
+            f"{counted(report['filters'], 'filter')}, and dropped "
+            f"{counted(report['dead_rows'], 'dead row')}."
+        )
+    print_keys(
+        "left, because the key also holds a row that does not match, or one made from a match; "
+        "look with `trace`, and erase with --ids",
+        report["left"],
+    )
+    if report["undecided"]:
+        click.echo(
+            f"Left {counted(report['undecided'], 'version')} in the history of which only Milvus "
+            "could say whether the filter matches. Use plain comparisons, or --ids."
+        )
+    for first, last in report["gaps"]:
+        again = "another --archive" if archive else "--archive"
+        click.echo(f"Records {first}-{last} are pruned. If archived, run it again with {again}.")
+    if report["other_erasures_unfinished"]:
+        click.echo("Another erasure was cut short; run that command again too.")
+    click.echo("\n  ".join(["Out of reach:", *OUT_OF_REACH]))

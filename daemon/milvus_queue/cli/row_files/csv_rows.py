@@ -1,0 +1,176 @@
+"""CSV with a header. Each cell is read by its field's type, as Milvus's bulk import reads it."""
+
+import csv
+import io
+import re
+from base64 import b64decode
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, zip_longest
+from typing import Any, BinaryIO
+
+from milvus_queue.cli.row_files.entries import NOT_JSON, Entry, Unreadable, decode_json
+from milvus_queue.core import limits
+from milvus_queue.milvus.fields import scalars, vectors
+from milvus_queue.milvus.schema import Field, Schema
+
+_SEPARATORS = ",\t;|"
+_TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+# pandas writes "7.0" for an integer in a column with nulls. Past 15 digits it has rounded it.
+_INTEGER = re.compile(r"([+-]?\d{1,30})|([+-]?\d{1,15})\.0", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_EXCEL_HINT = re.compile(r"sep=(.)\s*")
+
+Parser = Callable[[str], Any]
+"""Raises ValueError, whose message is the rule that the cell breaks."""
+
+
+def entries(file: BinaryIO, schema: Schema, separator: str | None, null: str) -> Iterator[Entry]:
+    csv.field_size_limit(limits.CALL_BYTES)
+    lines = _lines(file)
+    above = []
+    for line in lines:
+        above.append("\n" if _EXCEL_HINT.fullmatch(line) else line)
+        if above[-1].strip(f"{_SEPARATORS} \r\n"):
+            break
+    guessed = max(_SEPARATORS, key=partial(_fields_named, schema, above[-1]))
+    # Spreadsheets put semicolons between cells in the countries that write 1.000 for a thousand.
+    number = _unambiguous_number if guessed == ";" and not separator else _number
+    separator = separator or guessed
+    spaced = 0 < above[-1].count(separator) == above[-1].count(f"{separator} ")
+    records = _records(chain(above, lines), separator, spaced)
+    place, header = next(records, (1, []))
+    names = _names(header, schema, place)
+    parsers = [_parser(schema.fields.get(name), null, number) for name in names]
+    needed = max(at for at, name in enumerate(names, 1) if name)
+    for place, cells in records:
+        if cells == header or [cells[0].removeprefix("\ufeff"), *cells[1:]] == header:
+            continue  # files that were joined with `cat` repeat their header
+        if len(cells) < needed or any(cells[len(names) :]):
+            why = f"it has {len(cells)} cells, and the header has {needed}"
+            raise Unreadable(place, f"{why}; put quotes around a cell that holds {separator!r}")
+        yield Entry(place, _row(names, parsers, cells, place), sum(map(len, cells)))
+
+
+def _lines(file: BinaryIO) -> Iterator[str]:
+    text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+    for place, line in enumerate(iter(partial(text.readline, limits.CALL_BYTES), ""), 1):
+        if len(line) == limits.CALL_BYTES:
+            raise Unreadable(place, f"it is longer than {limits.CALL_BYTES >> 20} MiB")
+        try:
+            line.encode()
+        except UnicodeError:
+            raise Unreadable(place, "it is not UTF-8 text; save the file as UTF-8") from None
+        yield line
+
+
+def _records(lines: Iterator[str], separator: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each record that is not blank, with the line that it starts on."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    place = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield place, cells
+            place = reader.line_num + 1
+    except csv.Error as error:
+        why = f"the CSV is malformed ({error}); close each quote, and double those inside a cell"
+        raise Unreadable(place, why) from None
+    except Unreadable as error:
+        raise Unreadable(place, str(error)) from None  # the record began before the bad line
+
+
+def _fields_named(schema: Schema, line: str, separator: str) -> int:
+    cells = {cell.strip('" \r\n').casefold() for cell in line.split(separator)}
+    return sum(name.casefold() in cells for name in schema.fields)
+
+
+def _names(header: list[str], schema: Schema, place: int) -> list[str]:
+    """A heading that differs from a field's name only in letter case is that field."""
+    given = [cell.strip() for cell in header]
+    unclaimed = {name.casefold(): name for name in schema.fields if name not in given}
+    names = [n if n in schema.fields else unclaimed.get(n.casefold(), n) for n in given]
+    if schema.fields.keys().isdisjoint(names):
+        raise Unreadable(
+            place,
+            "it is neither JSON nor a CSV header that names the collection's fields "
+            f"({', '.join(schema.fields)}); a CSV file must begin with its header",
+        )
+    seen = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise Unreadable(place, f"the header names {name!r} twice")
+        seen.add(name)
+    return names
+
+
+def _row(names: list[str], parsers: list[Parser], cells: list[str], place: int) -> dict[str, Any]:
+    row = {}
+    for column, (name, parse, cell) in enumerate(zip_longest(names, parsers, cells), 1):
+        if name:
+            try:
+                row[name] = parse(cell)
+            except ValueError as rule:
+                found = repr(cell[:40]) if cell else "an empty cell"
+                raise Unreadable(place, f"field {name!r}: {rule}, not {found}") from None
+        elif cell:
+            raise Unreadable(place, f"column {column} has a value, and no name in the header")
+    return row
+
+
+def _parser(field: Field | None, null: str, number: Parser) -> Parser:
+    """A column that is not in the schema is a dynamic field, which bulk import keeps as text."""
+    if field is None:
+        return str
+    parse: Parser = _json
+    if isinstance(field.type, scalars.Bool):
+        parse = _truth
+    elif isinstance(field.type, scalars.Integer):
+        parse = _integer
+    elif isinstance(field.type, scalars.Float):
+        parse = number
+    elif isinstance(field.type, scalars.Scalar):
+        parse = str  # text, times, shapes, and JSON, which the daemon takes as text
+    elif isinstance(field.type, vectors.Dense) and field.type.element == "binary":
+        parse = _bits
+    return (lambda cell: None if cell == null else parse(cell)) if field.optional else parse
+
+
+def _truth(cell: str) -> bool:
+    if (value := _TRUTH.get(cell.strip().lower())) is None:
+        raise ValueError("must be true or false")
+    return value
+
+
+def _integer(cell: str) -> int:
+    if not (found := _INTEGER.fullmatch(cell.strip())):
+        raise ValueError("must be an integer, in plain digits")
+    return int(found[1] or found[2])
+
+
+def _number(cell: str) -> float:
+    if not _NUMBER.fullmatch(cell.strip()):
+        raise ValueError("must be a number, with a point for decimals and no other separator")
+    return float(cell)
+
+
+def _unambiguous_number(cell: str) -> float:
+    if _MAYBE_THOUSANDS.fullmatch(cell.strip()):
+        raise ValueError("must have no point for thousands (for decimals, add --separator ';')")
+    return _number(cell)
+
+
+def _json(cell: str) -> Any:
+    try:
+        return decode_json(cell)
+    except NOT_JSON:
+        raise ValueError("must be JSON, such as [1, 2]") from None
+
+
+def _bits(cell: str) -> Any:
+    value = _json(cell)
+    try:
+        return b64decode(value, validate=True) if type(value) is str else value
+    except ValueError:
+        raise ValueError("must be a list of bytes, or base64") from None

@@ -1,0 +1,1 @@
+"""Questions to the journal's history, asked from outside the daemon."""
