@@ -15,6 +15,7 @@ from milvus_queue.store.erasure import erasing, scrubbing
 from milvus_queue.store.erasure.plan import unfinished
 from roll_journal.prune import exclusively
 from tests.support.samples import memories_schema, memory, numbered_schema, vector
+from tests.support.waiting import wait_until
 
 
 class Person:
@@ -92,7 +93,8 @@ def test_nothing_of_one_person_is_left_and_all_of_the_others_is(own, name, ada, 
     (segments / "20260101-0000.000000000001.lmdb.broken").write_bytes(b"x" + ada.secret.encode())
     (unrelated := segments / "20260101-0000.000000000001.lmdb.broken1").write_bytes(b"bob")
     (archive / f".{sealed.name}.draft").write_bytes(sealed.read_bytes())
-    assert len(ada.traces(*folders)) >= 7
+    kinds = {name.rpartition(".")[2] for name in ada.traces(*folders)}
+    assert kinds == {"lmdb", "tail", "broken", "draft"}
 
     report = erase(own, name, "--filter", ada.filter, "--archive", archive)
     assert (report["in_milvus"], report["keys"], report["dead_rows"]) == (3, 6, 1)
@@ -167,6 +169,19 @@ def test_a_kill_in_a_rewrite_leaves_no_draft_after_a_second_run(own, name, ada):
     erase(own, name, "--filter", eve.filter)
     assert eve.traces(own.daemon.dir) == []
     assert_whole(own, name, [bob("b")])
+
+
+def test_an_erased_row_leaves_the_mirror_and_the_others_stay(own, name, ada):
+    own.milvus.create(name)
+    own.daemon.configure({"mirror": {"collections": [name]}})
+    own.deliver(name, [ada.row("a"), bob("b")])
+    wait_until(lambda: own.queue.status()["mirrors"].get(name, {}).get("rows") == 2)
+    assert {"rows.db", "vectors"} <= {*ada.traces(own.daemon.dir)}
+    erase(own, name, "--filter", ada.filter)
+    assert ada.traces(own.daemon.dir) == []
+    own.milvus.stop()
+    own.wait_for_outage()
+    assert [row["id"] for row in own.queue.get(name, ["a", "b"])] == ["b"]
 
 
 def test_only_the_segments_that_hold_the_rows_are_rewritten_while_others_write(shared, name, ada):

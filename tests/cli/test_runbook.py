@@ -46,7 +46,7 @@ def test_outage_backlog_refusal_retry_prune_drop_refill_and_audit(own, tmp_path)
 
     cli("prune", "--older-than", "0", "--archive", archive)
     assert cli("export") == ""
-    assert "use --from" in own.run("audit", "memories").stderr
+    assert "use --from" in own.run("audit", "memories", code=1).stderr
     own.deliver("memories", memory("zlate"))
 
     milvus.model.drop("memories")

@@ -55,7 +55,7 @@ def test_with_nothing_there_the_message_says_where_it_looked(line, tmp_path):
 @pytest.mark.parametrize(
     ("line", "code", "hint"),
     [
-        ("enqueue absent /no/such/file", 64, "No such file"),
+        ("enqueue absent /no/such/file", 64, "does not exist"),
         ("enqueue 'no spaces'", 64, "not a collection name"),
         ("enqueue absent", 65, "create it first"),
         ("drain --timeout soon", 64, "90 min"),

@@ -84,7 +84,7 @@ def random_write(chance, schema):
     def rarely(odd, usual):
         return chance.choice(odd) if chance.random() < 0.04 else usual
 
-    op = chance.choice([*Op])
+    op = chance.choice(sorted({*Op} - ITEMLESS_OPS))
     as_key = str if schema.kinds["id"] == "plain" else int
     keys = [rarely(ANY_VALUE, as_key(key)) for key in chance.sample(range(9), chance.randint(1, 3))]
     names = [name for name in schema.fields if name != "id"]

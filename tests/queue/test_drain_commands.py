@@ -129,7 +129,7 @@ async def test_a_read_waits_for_no_other_collections_backlog_or_waiters(world):
         await world.upsert(name, row(1))
     for _ in range(200):
         world.life.spawn(world.query("c0", "id == 1", 60))
-    await asyncio.sleep(1)
+    await asyncio.sleep(0.1)
     await world.upsert("a", row(1))
     assert await world.query("a", "id == 1", timeout_s=0.1) == [row(1)]
     assert world.queue.room.calls == 200

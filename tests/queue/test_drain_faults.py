@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from milvus_queue.core.errors import InvalidWrite, MilvusAway
+from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Op, Write
 from milvus_queue.queue.drain.progress import BATCH_BYTES
 from tests.simulation.milvus import Trouble, refusal
@@ -140,8 +140,7 @@ async def test_a_failing_collection_keeps_its_writes_says_why_and_holds_no_other
     assert advice in world.queue.advice.hold("a").next_step
     assert world.queue.link.circuit.state == "closed"
     assert len(world.milvus.writes) < 2 * MINUTE
-    with pytest.raises(MilvusAway):
-        await world.query("a", "id == 1")
+    assert await world.query("a", "id == 1") == [row(1)] and not world.rows("a")
     heal(world)
     await world.drained(within_s=3)
 

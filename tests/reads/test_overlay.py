@@ -65,12 +65,12 @@ def test_a_read_that_milvus_refuses_gets_its_refusal_and_no_pending_row(rig, mem
     rig.queue.upsert(memories, memory("d"))
     with pytest.raises(InvalidRequest, match="cannot parse"):
         rig.queue.query(memories, "text == 'x') or (text != 'x'")
-    with rig.milvus.faults.fail(101, "collection not loaded", method="Query"):
-        with pytest.raises(MilvusException, match="not loaded"):
-            rig.port.get(memories, "d")
-    with rig.milvus.faults.abort(grpc.StatusCode.PERMISSION_DENIED, method="Query"):
-        with pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
-            rig.port.get(memories, "d")
+    unloaded = rig.milvus.faults.fail(101, "collection not loaded", method="Query")
+    with unloaded, pytest.raises(MilvusException, match="not loaded"):
+        rig.port.get(memories, "d")
+    denied = rig.milvus.faults.abort(grpc.StatusCode.PERMISSION_DENIED, method="Query")
+    with denied, pytest.raises(grpc.RpcError, match="PERMISSION_DENIED"):
+        rig.port.get(memories, "d")
 
 
 def test_a_bounded_search_that_cannot_be_merged_never_shows_a_replaced_row(rig, memories):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from milvus_queue.cli import options
+from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import COLLECTION, DURATION, Place, print_json, with_place
 from milvus_queue.core import records
 from milvus_queue.core.errors import DaemonUnavailable, InvalidRequest, MilvusAway
@@ -137,7 +138,7 @@ def _is_running(place: Place) -> bool:
     except DaemonUnavailable as down:
         try:
             place.journal_directory()
-        except options.Failure:
+        except Failure:
             raise down from None  # with no journal either, the daemon's absence says more
         return False
     return True

@@ -139,12 +139,12 @@ def test_beyond_loopback_the_port_needs_both_a_token_and_tls(tmp_path, host):
     for token, tls in ((False, False), (True, False), (False, True)):
         with pytest.raises(BadSetting, match=r"refusing to listen.*token.*TLS"):
             prepare(tmp_path, f"{host}:19531", token=token, tls=tls)
-    assert prepare(tmp_path, f"{host}:19531", token=True, tls=True).tls
+    assert prepare(tmp_path, f"{host}:19531", token=True, tls=True).port_tls
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.8.8.8", "[::1]", "localhost"])
 def test_on_loopback_the_port_needs_neither(tmp_path, host):
-    assert prepare(tmp_path, f"{host}:19531", token=False, tls=False).tls is None
+    assert prepare(tmp_path, f"{host}:19531", token=False, tls=False).port_tls is None
 
 
 def test_a_printed_launch_shows_no_secret(tmp_path):

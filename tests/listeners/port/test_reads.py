@@ -39,15 +39,12 @@ def test_the_stand_in_hides_the_same_writes_from_a_direct_read(rig, name):
     assert not rig.milvus.admin.get(name, "a")
 
 
-def test_only_an_explicit_eventually_skips_the_wait(rig, name):
+def test_only_an_explicit_eventually_leaves_out_pending_writes(rig, name):
     rig.milvus.create(name)
     with rig.milvus.faults.stall(method=WRITES):
         rig.client.upsert(name, memory("a"))
         assert not rig.client.get(name, "a", consistency_level="Eventually")
-        with degraded("not delivered yet"):
-            rig.client.get(name, "a", timeout=2)
-        waiting = rig.begin(rig.client.get, name, "a")
-    assert ids(waiting.result()) == ["a"]
+        assert ids(rig.client.get(name, "a")) == ["a"]
 
 
 def test_a_read_after_a_restart_sees_what_the_last_daemon_delivered(rig, name):
@@ -88,13 +85,14 @@ def test_a_read_sees_a_write_taken_in_an_outage_under_an_unknown_alias(rig, name
     assert ids(rig.client.get(name, "a")) == ["a"]
 
 
-def test_a_held_collection_is_degraded_and_others_are_not(rig, name):
+def test_a_held_collection_fails_only_the_reads_that_cannot_be_merged(rig, name):
     other = rig.milvus.create(f"{name}_other")
     with rig.paused(rig.milvus.create(name)):
         rig.client.upsert(name, memory("a"))
         rig.client.upsert(other, memory("b"))
+        assert ids(rig.client.get(name, "a")) == ["a"]
         with degraded("paused", "milvus-queue resume"):
-            rig.client.get(name, "a")
+            rig.client.query_iterator(name, consistency_level="Strong")
         assert ids(rig.client.get(other, "b")) == ["b"]
 
 

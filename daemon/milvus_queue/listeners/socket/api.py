@@ -155,6 +155,9 @@ class Api:
     async def dead_erase(self, writes: list[tuple[int, list[int], bool]]) -> int:
         return await self._queue.dead.erase(writes)
 
+    async def scrub(self, lane: str, timeout: Timeout) -> None:
+        await self._queue.mirrors.scrub(lane)
+
     async def stored(self, lane: str, filter: str, timeout: Timeout) -> bytes:
         return await self._queue.client_reads.stored(lane, filter, timeout)
 

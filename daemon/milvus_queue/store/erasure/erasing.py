@@ -30,6 +30,7 @@ class Erasure:
     ) -> None:
         assert history.directory, "an archive is erased only along with its journal"
         self._daemon, self._stored, self._directory = daemon, stored, history.directory
+        self._history = history
         self._path = selection.plan_path(history.directory)
         self._search = Search(history, stored, selection, Plan.load(self._path), tick)
         self._plan = self._search.plan
@@ -67,6 +68,7 @@ class Erasure:
             plan.save(self._path)
         dead_rows = self._drop_dead_rows()
         live = self._seal()
+        self._history.close()  # LMDB opens a file only once in a process
         for path in (*self._broken, *self._scrub.unfinished_files(live)):
             prune.remove(path)
         rewritten = []
@@ -74,6 +76,7 @@ class Erasure:
             self._scrub.rewrite(segment)
             rewritten.append(str(segment.path))
         daemon.ask("rescan")  # the daemon lets go of the old files, which frees their blocks
+        daemon.ask("scrub", lane=self._stored.lane, wait_s=_DELIVERY_S)
         prune.remove(self._path)
         return self.report() | {"dead_rows": dead_rows, "segments": rewritten}
 
