@@ -42,7 +42,7 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations:
-          summary: Milvus does not answer {{ $labels.instance }}. Writes are kept; reads fail.
+          summary: Milvus does not answer {{ $labels.instance }}. Writes are kept.
           next_step: Check Milvus.
 
       - alert: MilvusQueueBacklogIsOld

@@ -58,7 +58,7 @@ class Journal:
     Call `replay` and read it to its end, then `append`, with a `roll` first whenever one is `due`.
 
     One `append` or `roll` at a time may run on another thread, while the thread that started it
-    calls `read`, `records` or `missing`. `prepare` may run on any thread. Nothing else may overlap.
+    calls `read`, `records` or `missing`. Nothing else may overlap.
     """
 
     durable = True
@@ -136,12 +136,20 @@ class Journal:
         """Raises `Damaged` if it is gone. Without `body`, that may come back empty."""
         return self.shelf.read(seq, body)
 
-    def prepare(self, seq: int) -> None:
-        """Do the slow part of the first `read` from the sealed segment that holds `seq`."""
+    def preparation(self, seq: int) -> Callable[[], None] | None:
+        """The slow part of the first `read` from the segment that holds `seq`, if that is to come.
+
+        Any thread may call what this returns.
+        """
         segment = self.shelf.find(seq)
-        if segment and segment.seal():
+        if segment is None or segment is self._live or segment.checked:
+            return None
+
+        def prepare() -> None:
             with suppress(Damaged):  # the read reports it
                 segment.check_structure()
+
+        return prepare
 
     def records(self, start: int) -> Iterator[Record | Gap]:
         return self.shelf.records(start)

@@ -204,6 +204,10 @@ class Segment:
         """Spare the file the check of its structure for as long as it does not change."""
         self._trusted = self._version()
 
+    @property
+    def checked(self) -> bool:
+        return bool(self._trusted)
+
     def _version(self) -> tuple[int, ...]:
         stat = self.path.stat()
         return stat.st_ino, stat.st_size, stat.st_mtime_ns

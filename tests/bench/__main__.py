@@ -5,7 +5,20 @@ from itertools import chain
 
 import click
 
-from tests.bench import accepting, delivering, port, reading, report, restarting, wide
+from tests.bench import (
+    accepting,
+    delivering,
+    listener,
+    operating,
+    port,
+    reading,
+    report,
+    restarting,
+    sharing,
+    wide,
+)
+
+PARTS = accepting, delivering, restarting, port, listener, sharing, reading, operating, wide
 
 
 @click.command()
@@ -17,9 +30,7 @@ def main(names, rounds, chart):
     logging.disable()  # pymilvus logs a traceback for each degraded read
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     done = []
-    for work in chain(
-        *(part.works() for part in (accepting, delivering, restarting, port, reading, wide))
-    ):
+    for work in chain(*(part.works() for part in PARTS)):
         if not names or work.name in names:
             work.run(rounds)
             work.print()

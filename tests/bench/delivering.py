@@ -12,6 +12,7 @@ from tests.bench.rows import COLLECTION
 AGENTS = 8
 # pymilvus gets fewer rows, as Lite slows down the more it holds.
 OUR_ROWS, PYMILVUS_ROWS, SINK_ROWS = 16_000, 4000, 64_000
+AGENT_ROWS = 500
 
 
 def _require_all(milvus, count, hot):
@@ -25,20 +26,20 @@ def _require_all(milvus, count, hot):
 def _agents_through_the_queue(hot):
     with servers.lite() as milvus, servers.daemon(milvus) as daemon:
         timings = writers.run(
-            writers.queue, daemon.socket, processes=AGENTS, calls=OUR_ROWS // AGENTS, hot=hot
+            writers.queue, daemon.socket, processes=AGENTS, calls=AGENT_ROWS, hot=hot
         )
         daemon.client().flush(600)
         elapsed = time.monotonic() - timings.started
-        _require_all(milvus, OUR_ROWS, hot)
-    return {"rows/s": OUR_ROWS / elapsed}
+        _require_all(milvus, AGENTS * AGENT_ROWS, hot)
+    return {"rows/s": AGENTS * AGENT_ROWS / elapsed}
 
 
 def _agents_direct(hot):
     with servers.lite() as milvus:
         timings = writers.run(
-            writers.pymilvus, milvus.uri, processes=AGENTS, calls=PYMILVUS_ROWS // AGENTS, hot=hot
+            writers.pymilvus, milvus.uri, processes=AGENTS, calls=AGENT_ROWS, hot=hot
         )
-    return {"rows/s": PYMILVUS_ROWS / (timings.ended - timings.started)}
+    return {"rows/s": AGENTS * AGENT_ROWS / (timings.ended - timings.started)}
 
 
 def _backlog(server, count):
@@ -68,7 +69,7 @@ def _pymilvus_threads(server, count, rows_a_call, threads):
 
 def works():
     for name, title, hot, ratio in (
-        ("agents", "8 agents, one row a call, until all is in Lite", 0.0, 4),
+        ("agents", "8 agents of 500 single-row writes, until all is in Lite", 0.0, 5),
         ("hot", "The same, 90% rewrites of hot keys", 0.9, 8),
     ):
         contenders = {

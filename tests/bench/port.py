@@ -30,6 +30,7 @@ def _client(through_port):
             yield milvus.admin, milvus
             return
         with servers.daemon(milvus, port=True) as daemon:
+            daemon.configure({"port": {"wait": "0s"}})  # so that a degraded read is not held
             yield daemon.milvus_client(), milvus
 
 
@@ -43,6 +44,17 @@ def _upserts(through_port, rows_a_call, calls):
     """The drain is running, so Lite takes the same rows in both cases."""
     with _client(through_port) as (client, _):
         return _timed_upserts(client, rows_a_call, calls)
+
+
+def _write_then_read(through_port):
+    with _client(through_port) as (client, _):
+
+        def step(row):
+            client.upsert(COLLECTION, row)
+            [found] = client.get(COLLECTION, row["id"], ["text"], consistency_level="Strong")
+            assert found["text"] == row["text"]
+
+        return {"ms": median_ms(step, rows.make(400, lists=True))}
 
 
 def _floor(rows_a_call, calls):
@@ -74,6 +86,12 @@ def _reads():
 
 
 def works():
+    yield Work(
+        "write-read",
+        "The port: one row, then a read of it",
+        {OURS: partial(_write_then_read, True), DIRECT: partial(_write_then_read, False)},
+        [Target("ms", 1 / 1.5)],
+    )
     for name, title, size, calls, ratio in (
         ("port-one", "The port: a single-row upsert", 1, 1500, 1.5),
         ("port-bulk", "The port: a 1,000-row upsert", 1000, 12, 3),

@@ -4,7 +4,6 @@ The sizes are the stated ones, unless READ_ROWS names others, such as `2000,8000
 """
 
 import os
-import threading
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +14,7 @@ from tests.bench import rows, servers
 from tests.bench.port import DIRECT, median_ms
 from tests.bench.report import OURS, Target, Work
 from tests.bench.rows import COLLECTION
+from tests.bench.sharing import longest_write
 from tests.support.waiting import wait_until
 
 SMALL, LARGE = map(int, os.environ.get("READ_ROWS", "50000,500000").split(","))
@@ -56,25 +56,6 @@ def _filled_lite(count):
         yield milvus
 
 
-@contextmanager
-def _longest_write(daemon, results, measure):
-    """Another caller writes to another collection for as long as the block runs."""
-    done, times, [row] = threading.Event(), [], rows.make(1)
-    queue = daemon.client()
-
-    def write():
-        while not done.wait(0.005):
-            times.append(median_ms(partial(queue.upsert, "other"), [row]))
-
-    (writer := threading.Thread(target=write)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        writer.join()
-    results[measure] = max(times)
-
-
 def _mirrored(count):
     with _filled_lite(count) as milvus:
         milvus.create("other", rows.schema())
@@ -86,7 +67,7 @@ def _mirrored(count):
                 return daemon.status()["mirrors"].get(COLLECTION, {}).get("state") == "ready"
 
             started = time.perf_counter()
-            with _longest_write(daemon, results, "ms longest write, filling"):
+            with longest_write(daemon, results, "ms longest write, filling"):
                 daemon.configure({"mirror": {"collections": [COLLECTION]}})
                 wait_until(ready, LONG_S, interval=0.2)
             results["s to fill"] = time.perf_counter() - started
@@ -94,7 +75,7 @@ def _mirrored(count):
             results |= {name: _search_ms(client, text) for name, text in FILTERS.items()}
             keys = [[f"row-{n}"] for n in range(0, count, count // 200)]
             results["ms get"] = median_ms(partial(client.get, COLLECTION), keys)
-            with _longest_write(daemon, results, "ms longest write, reading"):
+            with longest_write(daemon, results, "ms longest write, reading"):
                 _search_ms(client, 'meta["turn"] < 0 or meta["user"] == "nobody"', searches=3)
                 _search_ms(client)
             results["MB more heap"] = (daemon.rss_anon() - before) / 1e6

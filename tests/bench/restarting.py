@@ -1,6 +1,7 @@
 """How fast the daemon starts. The journals are written directly, which is much quicker."""
 
 import json
+import os
 import time
 from contextlib import ExitStack
 from functools import cache, partial
@@ -16,7 +17,7 @@ from tests.bench.rows import COLLECTION
 from tests.support.daemon import Daemon
 from tests.support.ports import HOST, free_port
 
-PENDING, HISTORY = 1_000_000, 10_000_000
+PENDING, HISTORY = 400_000, 10_000_000
 WRITERS = 32
 
 
@@ -47,12 +48,26 @@ def _start(daemon):
     return seconds, status, memory
 
 
+def _evict(directory):
+    """From the page cache, as after a reboot."""
+    os.sync()
+    for path in (directory / "segments").iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _replay(backlog, empty):
+    _evict(backlog().dir)
+    cold_s = _start(backlog)[1]["replay"]["seconds"]
     _, status, memory = _start(backlog)
     if status["pending"] != PENDING:
         raise AssertionError(f"{status['pending']} rows are pending")
     grown = memory - _start(empty)[2]
-    return {"writes/s": PENDING / status["replay"]["seconds"], "bytes a row": grown / PENDING}
+    return {
+        "writes/s": PENDING / status["replay"]["seconds"],
+        "cold, writes/s": PENDING / cold_s,
+        "bytes a row": grown / PENDING,
+    }
 
 
 def _full_replay(backlog):
@@ -78,13 +93,13 @@ def works():
         empty, backlog = prepared(), prepared(PENDING, rows.DIM, WRITERS // 2)
         yield Work(
             "replay",
-            "Replay of 1,000,000 pending single-row writes",
+            "Replay of 400,000 pending single-row writes",
             {
                 OURS: partial(_replay, backlog, empty),
                 f"{OURS} replay --full": partial(_full_replay, backlog),
-                "the target": lambda: {"writes/s": 1_000_000},
+                "the target": lambda: {"writes/s": 1_000_000, "cold, writes/s": 1_000_000},
             },
-            [Target("writes/s", 1)],
+            [Target("writes/s", 1), Target("cold, writes/s", 1)],
         )
         history = prepared(HISTORY, 0, 1000, delivered=True)
         yield Work(

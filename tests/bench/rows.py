@@ -10,7 +10,7 @@ HOT_KEYS = 100
 _TEXT = "The user prefers green tea in the morning, and asked to be reminded of it. " * 4
 
 
-def schema(dim=DIM, sparse=False):
+def schema(dim=DIM, sparse=False, integer_keys=False):
     from pymilvus import CollectionSchema, DataType, FieldSchema
 
     vector = (
@@ -20,7 +20,9 @@ def schema(dim=DIM, sparse=False):
     )
     return CollectionSchema(
         [
-            FieldSchema("id", DataType.VARCHAR, is_primary=True, max_length=64),
+            FieldSchema("id", DataType.INT64, is_primary=True)
+            if integer_keys
+            else FieldSchema("id", DataType.VARCHAR, is_primary=True, max_length=64),
             FieldSchema("vector", **vector),
             FieldSchema("text", DataType.VARCHAR, max_length=1024),
             FieldSchema("meta", DataType.JSON),

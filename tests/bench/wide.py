@@ -86,7 +86,7 @@ def _updates():
     return found
 
 
-def _cli(daemon, *words):
+def cli_seconds(daemon, *words):
     """Seconds for the whole process."""
     command = [*PROGRAM, *map(str, words), "--dir", daemon.dir]
     started = time.perf_counter()
@@ -117,7 +117,7 @@ def _commands(size):
             ("dead", "list"),
             ("prune", "--older-than", "0s", "--archive", daemon.home / "archive"),
         ]
-        return {f"s {step[0]}": _cli(daemon, *step) for step in steps}
+        return {f"s {step[0]}": cli_seconds(daemon, *step) for step in steps}
 
 
 def _ids(ours):
@@ -128,7 +128,7 @@ def _ids(ours):
         client.wait(client.upsert("small", rows.make(count, dim=8)), 600)
         milvus.admin.flush("small")
         if ours:
-            return {"ids/s": count / _cli(daemon, "ids", "small")}
+            return {"ids/s": count / cli_seconds(daemon, "ids", "small")}
         command = [sys.executable, "-c", ITERATOR, milvus.uri, "small"]
         run = partial(subprocess.run, command, stdout=subprocess.DEVNULL, check=True)
         return {"ids/s": count / _seconds(run)}

@@ -74,8 +74,12 @@ class FaultyMilvus(grpc.GenericRpcHandler):
 
     @contextmanager
     def _reset(self):
-        """The first call of each method is carried out, and then loses its connection."""
-        self._already_reset = set()
+        """The first call of each method is carried out, and then loses its connection.
+
+        An SDK's handshake is spared. If that failed, a direct run would end before the later calls
+        that a run through the port has to meet.
+        """
+        self._already_reset = {"Connect", "GetVersion"}
         yield
         self._already_reset = None
 

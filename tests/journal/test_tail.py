@@ -295,7 +295,7 @@ def test_reads_go_on_while_another_thread_appends_and_rolls(journal):
 def test_a_prepared_segment_is_read_with_no_further_check(journals, journal, written, monkeypatch):
     journal.close(b"state")
     with closing(Journal(journal.directory)) as again:
-        again.prepare(2)
+        again.preparation(2)()
         monkeypatch.setattr(pages, "problem", lambda path: "checked again")
         assert again.read(2).body == written[0]
 

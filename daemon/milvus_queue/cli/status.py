@@ -56,13 +56,15 @@ def _print_line(report: dict[str, Any]) -> None:
 def _print_status(report: dict[str, Any]) -> None:
     milvus, journal, counters = report["milvus"], report["journal"], report["counters"]
     reachable = "up" if milvus["up"] else "not answering"
-    kept = "on disk" if journal["durable"] else "in memory only"
+    kept = f"{format_size(journal['bytes'])} on disk" if journal["durable"] else "in memory only"
+    full_in_s = journal["full_in_s"]
+    full = f", full in {_age(full_in_s)} at this rate" if full_in_s else ""
     oldest = f", oldest {_age(report['oldest_pending_s'])}" if report["pending"] else ""
     totals = ("accepted", "delivered", "coalesced", "rejected")
     for label, text in (
         ("Health", "ok" if report["healthy"] else click.style("needs attention", fg="red")),
         ("Milvus", f"{milvus['uri']}, {reachable}, circuit {report['circuit']}"),
-        ("Journal", f"{kept}, {format_size(journal['free_bytes'])} free"),
+        ("Journal", f"{kept}, {format_size(journal['free_bytes'])} free{full}"),
         ("Pending", f"{report['pending']:,} of {report['max_pending']:,} rows{oldest}"),
         ("Dead", counted(report["dead"], "row")),
         ("Lifetime", ", ".join(f"{counters[name]:,} {name}" for name in totals)),
@@ -106,7 +108,7 @@ def _state(lane: dict[str, Any], report: dict[str, Any]) -> str:
 
 
 def _age(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+    for unit, length in (("years", 365 * 86400), ("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.0f} s" if seconds else "-"

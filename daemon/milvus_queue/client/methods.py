@@ -6,8 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from milvus_queue.client.packing import as_list, pack, pack_items
+import msgpack
+
+from milvus_queue.client.converting import converted
+from milvus_queue.client.packing import UNPACKABLE, as_list, for_their_fields, pack, pack_items
 from milvus_queue.client.protocol import Address, Call, Plan
+from milvus_queue.core import kinds
 from milvus_queue.core.answers import Degraded, Receipt
 from milvus_queue.core.errors import InvalidRequest, InvalidWrite, MilvusAway
 from milvus_queue.core.ops import DEFAULT_DATABASE, DELETE_OPS, Op
@@ -121,17 +125,25 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
     ) -> Written:
         """What the other writes have in common, for a caller whose op is data."""
         request = (self.db_name, collection_name, int(op), partition_name or "", namespace)
-        request_and_options = (*request, field_ops, filter_params and _plain(filter_params))
+        request_and_options = (*request, field_ops, filter_params and _filter_values(filter_params))
         written: Written = self._run(self._write(request_and_options, as_list(data), timeout))
         return written
 
     def _write(self, request: tuple[Any, ...], items: list[Any], timeout: float | None) -> Plan:
         collection, op = request[1:3]
         key = f"{self.db_name}/{collection}"
-        vectors = () if op in DELETE_OPS else self._float_vectors.get(key)
+        vectors, ready, needs_converting = self._float_vectors.get(key), items, False
+        if op in DELETE_OPS:
+            vectors, ready = (), _keys(items)
         while True:
-            # Until the daemon has said which fields are float vectors, rows are not worth sending.
-            payload = b"" if vectors is None else pack_items(items, vectors)
+            try:
+                payload = b"" if vectors is None else pack_items(ready, vectors)
+            except UNPACKABLE as error:
+                if ready is not items:
+                    raise InvalidWrite.at(str(error)) from None
+                vectors, needs_converting = None, True
+                continue
+            # With no `vectors`, the call only asks for the fields' types, and gets a `Repack`.
             try:
                 fields, journal = yield Call("write", (*request, vectors), payload, None, timeout)
                 receipt = Receipt(*fields)
@@ -139,6 +151,8 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
                 return receipt
             except Repack as repack:
                 vectors = self._float_vectors[key] = tuple(repack.fields)
+                if needs_converting:
+                    ready = for_their_fields(items, repack.kinds)
 
     # Waiting
 
@@ -251,8 +265,10 @@ class Methods(ABC, Generic[Written, Found, Report, Done]):
         def plan() -> Plan:
             arguments = {"operation": operation, "database": self.db_name, "collection": collection}
             try:
+                if "data" in given:
+                    given["data"] = [*map(_query_vector, given["data"])]
                 payload = pack(given | {"options": options})
-            except (TypeError, ValueError, OverflowError) as error:
+            except UNPACKABLE as error:
                 raise InvalidRequest(f"cannot {operation} {collection}: {error}") from None
             try:
                 return (yield Call("read", arguments, payload, self._or_default(timeout))).value
@@ -278,5 +294,18 @@ def _field_ops(given: Mapping[str, Any] | None) -> dict[str, str] | None:
     return {field: name for field, name in names.items() if name != "REPLACE"} or None
 
 
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: v.tolist() if hasattr(v, "tolist") else v for name, v in values.items()}
+def _keys(items: list[Any]) -> list[Any]:
+    return items if set(map(type, items)) <= {int, str} else for_their_fields(items, {})
+
+
+def _query_vector(given: Any) -> Any:
+    is_plain = type(given) is list or type(given).__module__ == "numpy"
+    return given if is_plain else converted(given, kinds.UNKNOWN)
+
+
+def _filter_values(values: Mapping[str, Any]) -> Any:
+    """Plain, since they travel in a call's head."""
+    try:
+        return msgpack.unpackb(pack(values), strict_map_key=False)
+    except UNPACKABLE as error:
+        raise InvalidWrite.at(f"a filter {error}", field="filter_params") from None

@@ -1,33 +1,17 @@
-"""A caller's rows as msgpack. NumPy and SciPy are recognised by shape, and never imported."""
+"""A caller's rows as msgpack."""
 
 import struct
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from contextlib import suppress
 from typing import Any
 
+from milvus_queue.client.converting import converted, plain
+from milvus_queue.core import kinds
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import check_row_count
 from milvus_queue.core.packer import packer
 
-_UNPACKABLE = (TypeError, ValueError, OverflowError)
-
-
-def plain(value: Any) -> Any:
-    """For what msgpack does not know."""
-    if hasattr(value, "tocoo"):
-        matrix = value.tocoo()
-        if len(matrix.shape) == 1 or matrix.shape[0] == 1:
-            return dict(zip(matrix.col.tolist(), matrix.data.tolist(), strict=True))
-    elif hasattr(value, "tolist"):
-        return value.tolist()
-    elif isinstance(value, datetime):
-        return value.isoformat()
-    elif isinstance(value, Mapping):
-        return dict(value)
-    elif isinstance(value, int):
-        raise TypeError("an integer must fit in 64 bits")
-    raise TypeError(f"Milvus has no type for a {type(value).__name__}")
-
+UNPACKABLE = (TypeError, ValueError, OverflowError)
 
 pack = packer(plain)
 
@@ -44,38 +28,40 @@ def as_list(data: Any) -> list[Any]:
 
 
 def pack_items(items: list[Any], float_vectors: Sequence[str] = ()) -> bytes:
+    """Raises one of `UNPACKABLE` for a value whose meaning depends on its field's type."""
     check_row_count(len(items))
     for name in float_vectors:
         items = [
             {**row, name: _float32(row[name])} if isinstance(row, dict) and name in row else row
             for row in items
         ]
-    try:
-        return pack(items)
-    except _UNPACKABLE as error:
-        raise _culprit(items) or InvalidWrite.at(str(error)) from None
+    return pack(items)
+
+
+def for_their_fields(items: list[Any], fields: Mapping[str, kinds.Kind] | None) -> list[Any]:
+    """The items, with values that `pack_items` takes. `fields` is None if no schema is known."""
+    other = kinds.UNKNOWN if fields is None else kinds.PLAIN
+
+    def value_of(value: Any, row: int, name: Any = None) -> Any:
+        try:
+            pack({name: (value := converted(value, (fields or {}).get(name, other)))})
+        except (*UNPACKABLE, RecursionError) as error:
+            raise InvalidWrite.at(str(error), row, name and str(name)) from None
+        return value
+
+    return [
+        {name: value_of(value, row, name) for name, value in item.items()}
+        if isinstance(item, Mapping)
+        else value_of(item, row)
+        for row, item in enumerate(items)
+    ]
 
 
 def _float32(vector: Any) -> Any:
     """Raw bytes if it is a vector. Anything else is left for the daemon to name."""
-    if type(vector) is list or type(vector) is tuple:
-        try:
+    if type(vector) in (list, tuple, memoryview):
+        with suppress(struct.error, OverflowError, TypeError):
             return struct.pack(f"<{len(vector)}f", *vector)
-        except (struct.error, OverflowError):
-            return vector
-    try:
-        if vector.ndim == 1 and vector.dtype.kind == "f":
-            return vector.astype("<f4", order="C", copy=False).tobytes()
-    except AttributeError:
-        pass
+    elif type(vector).__module__ == "numpy" and vector.ndim == 1 and vector.dtype.kind == "f":
+        return vector.astype("<f4", order="C", copy=False).tobytes()
     return vector
-
-
-def _culprit(items: list[Any]) -> InvalidWrite | None:
-    for row, item in enumerate(items):
-        for name, value in item.items() if isinstance(item, Mapping) else [(None, item)]:
-            try:
-                pack({name: value})
-            except _UNPACKABLE as error:
-                return InvalidWrite.at(str(error), row, name and str(name))
-    return None

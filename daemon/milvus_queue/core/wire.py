@@ -16,6 +16,7 @@ import msgpack
 from milvus_queue.core import errors, limits
 from milvus_queue.core.answers import Mirrored
 from milvus_queue.core.errors import InvalidWrite, QueueError
+from milvus_queue.core.kinds import Kind
 from milvus_queue.core.packer import pack
 
 MAGIC = b"MQ01"
@@ -29,6 +30,7 @@ class Repack(QueueError):
     """The caller must pack these `fields`, and no others, as float32, and call again."""
 
     fields: list[str]
+    kinds: dict[str, Kind] | None = None  # of every field, if the daemon knows the schema
 
 
 class Frame(NamedTuple):

@@ -80,6 +80,7 @@ class _StatusCollector(Collector):
             ("circuit_open", "Whether Milvus is away", status["circuit"] != "closed"),
             ("paused", "Whether all delivery is paused", status["paused"]),
             ("journal_accepting", "Whether the journal has room and works", journal["accepting"]),
+            ("journal_bytes", "The size of the journal's segments", journal["bytes"]),
             ("journal_free_bytes", "Space left for the journal", journal["free_bytes"]),
             ("held_calls", "Calls waiting for Milvus or a backlog", status["calls"]["held"]),
             ("replay_seconds", "How long the replay at start took", status["replay"]["seconds"]),

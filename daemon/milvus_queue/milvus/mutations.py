@@ -68,8 +68,6 @@ def decode(method: str, request: Message, collection: Collection) -> tuple[Op, l
     if method == "Delete":
         text = _filter_of(request)
         keys = parse_keys(text, schema.key)
-        if keys and len(keys) > limits.CALL_ROWS:
-            keys = None  # as a filter it is still one call to Milvus
         return (Op.FILTER_DELETE, [text]) if keys is None else (Op.DELETE, keys)
     if request.schema_timestamp not in (0, collection.described.update_timestamp):
         raise StaleSchema.at(f"the schema of {collection.lane} has changed; describe it again")

@@ -140,6 +140,8 @@ class Daemon:
                 )
                 systemd.notify("WATCHDOG=1", f"STATUS={counts}{away}")
             self._sockets.close_stalled()
+            if queue.housekeeping.growth:
+                queue.housekeeping.growth.measure()
             if tally is None or tally.done():
                 tally = asyncio.create_task(self._tally())
             await asyncio.sleep(period_s)

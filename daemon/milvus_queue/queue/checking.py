@@ -39,7 +39,8 @@ def decode_packed(request: Request, payload: bytes, collection: Collection | Non
         raise InvalidWrite.at(f"a {Op(request.op).word} cannot be queued; send it through the port")
     vectors = collection.schema.float_vectors if collection else ()
     if request.packed != vectors and request.op not in DELETE_OPS:
-        raise Repack("the collection has other vector fields", fields=vectors)
+        kinds = collection.schema.kinds if collection else None
+        raise Repack("the collection has other vector fields", fields=vectors, kinds=kinds)
     items = ops.unpack_items(payload)
     if request.filter_params and request.op == Op.FILTER_DELETE:
         check_shape(request.op, items)

@@ -2,7 +2,8 @@
 
 Writes that arrive together go through as a group, with no task for any of them: a task would cost
 more than the rest of a small write. A write that must wait for something, such as a schema or a
-gate, steps aside with a task of its own, and then starts again in a later group.
+gate, steps aside with a task of its own, and then starts again in a later group. So does a large
+write, while a thread checks it.
 """
 
 import asyncio
@@ -30,9 +31,11 @@ from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.refusals import Refusals
 from milvus_queue.store.committer import Committer, promise
 from milvus_queue.store.ledger import Ledger
+from milvus_queue.workers import Workers
 
 GATE_WAIT_S = 5.0
 _SMALL_BYTES = 64 << 10  # a larger write gains nothing from being checked with others
+_LARGE_BYTES = 1 << 20  # checking more than this on the event loop would hold up other callers
 
 Done = Callable[[Receipt | Exception], None]
 
@@ -52,6 +55,7 @@ class Submission:
     name: str = ""
     write: Write = field(init=False)
     packed: bytes | None = None
+    body: bytes | None = None  # of a large write, once it has been checked
     looked_up: bool = False
     filter_checked: bool = False
 
@@ -69,11 +73,12 @@ class Intake:
         admission: Admission,
         room: WaitingRoom,
         advice: Advice,
+        workers: Workers,
     ) -> None:
         self._ledger, self._committer, self._link = ledger, committer, link
         self._catalog, self._owners, self._checker = catalog, owners, checker
         self._capacity, self._admission, self._room = capacity, admission, room
-        self._advice = advice
+        self._advice, self._workers = advice, workers
         self._loop = asyncio.get_running_loop()
         self._arrived: list[Submission] = []
         self._aside: set[asyncio.Task[None]] = set()
@@ -105,11 +110,19 @@ class Intake:
         alike: defaultdict[object, list[Submission]] = defaultdict(list)
         for one in group:
             try:
-                if self._admit(one):
-                    self._decode(one)
+                if not self._admit(one):
+                    continue
+                collection = self._catalog.known(one.name)
+                if one.size < _LARGE_BYTES:
+                    self._decode(one, collection)
                     small = one.size < _SMALL_BYTES and not one.attendant
-                    together = small and self._checker.can_check_together(one.collection, one.write)
-                    alike[(one.collection, one.write.destination) if together else one].append(one)
+                    together = small and self._checker.can_check_together(collection, one.write)
+                    alike[(collection, one.write.destination) if together else one].append(one)
+                elif one.body is not None and one.collection is collection:
+                    self._record(one)
+                else:
+                    work = partial(self._check_large, one, collection)
+                    self._come_back_after(one, self._workers.run(work))
             except Exception as error:
                 self._failed(one, error)
         for some in alike.values():
@@ -137,10 +150,10 @@ class Intake:
                 one.grant.on_active = partial(self._enqueue, one)
         return one.grant.active
 
-    def _decode(self, one: Submission) -> None:
+    def _decode(self, one: Submission, collection: Collection | None) -> None:
         if not one.attendant:
             self._checker.require_token()  # before `decode`, whose complaints would hide the cause
-        one.collection = collection = self._catalog.known(one.name)
+        one.collection = collection
         op, items, one.packed = one.decode(collection)
         one.write = write_of(collection, one.request, op, items)
 
@@ -150,23 +163,31 @@ class Intake:
             sound = self._checker.all_sound(alike[0].collection, [one.write for one in alike])
         for one in alike:
             try:
-                if one.attendant:
-                    one.write = one.write._replace(fingerprint=0)
-                elif not sound and (
-                    self._checker.check(one.collection, one.write) or len(alike) > 1
-                ):
+                if not sound and (self._check(one) or len(alike) > 1):
                     one.packed = None
-                if one.write.op == Op.FILTER_DELETE and not (one.filter_checked or one.attendant):
-                    one.filter_checked = True
-                    trial = partial(self._checker.check_filter, one.collection, one.write)
-                    self._step_aside(one, trial)
-                else:
-                    self._record(one)
+                self._record(one)
             except Exception as error:
                 self._failed(one, error)
 
+    def _check(self, one: Submission) -> bool:
+        """Returns whether that has changed the items."""
+        if one.attendant:
+            one.write = one.write._replace(fingerprint=0)
+            return False
+        return self._checker.check(one.collection, one.write)
+
+    def _check_large(self, one: Submission, collection: Collection | None) -> None:
+        one.body = None
+        self._decode(one, collection)
+        changed = self._check(one)
+        one.body = body_of(one.write, None if changed else one.packed)
+
     def _record(self, one: Submission) -> None:
         write, request = one.write, one.request
+        if write.op == Op.FILTER_DELETE and not (one.filter_checked or one.attendant):
+            one.filter_checked = True
+            self._step_aside(one, partial(self._checker.check_filter, one.collection, write))
+            return
         lane, rows = one.collection.lane if one.collection else one.name, len(write.items)
         if one.attendant:
             head, queued = records.attend(lane, write.op, rows), 0
@@ -175,7 +196,7 @@ class Intake:
         else:
             self._finish(one, self._receipt(0, lane, 0))
             return
-        body = body_of(write, one.packed)
+        body = one.body or body_of(write, one.packed)
         size = len(body)
         self._capacity.take(queued, size)
         del one.write  # the decoded rows take far more memory than the body
@@ -193,20 +214,26 @@ class Intake:
         return self._step_aside(one, partial(self._checker.look_up, one.name))
 
     def _step_aside(self, one: Submission, wait: Callable[[], Awaitable[None]]) -> bool:
-        async def wait_and_return() -> None:
+        async def in_the_waiting_room() -> None:
+            with self._room.place(one.name or "the journal", one.size):
+                await wait()
+
+        self._release(one)
+        self._come_back_after(one, in_the_waiting_room())
+        return False
+
+    def _come_back_after(self, one: Submission, work: Awaitable[None]) -> None:
+        async def work_and_return() -> None:
             try:
-                with self._room.place(one.name or "the journal", one.size):
-                    await wait()
+                await work
             except Exception as error:
                 self._failed(one, error)
             else:
                 self._enqueue(one)
 
-        self._release(one)
-        task = self._loop.create_task(wait_and_return())
+        task = self._loop.create_task(work_and_return())
         self._aside.add(task)
         task.add_done_callback(self._aside.discard)
-        return False
 
     def _failed(self, one: Submission, error: Exception) -> None:
         """A write is refused only against Milvus's present schema, if that can be had."""

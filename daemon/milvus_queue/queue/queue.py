@@ -41,13 +41,14 @@ from milvus_queue.queue.reads.overlay import Overlay
 from milvus_queue.queue.reads.serving import Reads
 from milvus_queue.queue.reads.snapshots import Snapshots
 from milvus_queue.queue.reads.waiting import Waiting
-from milvus_queue.queue.reads.workers import Workers
 from milvus_queue.queue.rights.rights import Rights
 from milvus_queue.store.committer import Committer
 from milvus_queue.store.housekeeping import Housekeeping
 from milvus_queue.store.ledger import Ledger
+from milvus_queue.workers import Workers
 
 FINISH_S = 3.0
+_READ_THREADS = 4
 
 
 async def _discard(_: bytes) -> None:
@@ -81,8 +82,19 @@ class Queue:
 
         checker = Checker(link, catalog, keeper, has_token=bool(token))
         capacity = Capacity(ledger, advice, live)
+        checks = Workers("checks", int(threads))
         self.intake = intake = Intake(
-            ledger, committer, link, catalog, owners, checker, capacity, self.writes, room, advice
+            ledger,
+            committer,
+            link,
+            catalog,
+            owners,
+            checker,
+            capacity,
+            self.writes,
+            room,
+            advice,
+            checks,
         )
 
         flights = Flights(ledger, committer, link)
@@ -92,7 +104,7 @@ class Queue:
         self.dead = DeadLetters(ledger, committer, link, catalog, owners, keeper)
 
         waiting = Waiting(link, catalog, owners, keeper, room, advice)
-        workers = Workers(threads=threads)
+        workers = Workers("reads", _READ_THREADS * threads)
         self.snapshots = snapshots = Snapshots(ledger, link, owners, workers, live)
         self.overlay = overlay = Overlay(link, owners, snapshots, workers)
         self.mirrors = mirrors = Mirrors(Sources(ledger, link, catalog, owners, workers, live))

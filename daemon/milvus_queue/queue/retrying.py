@@ -1,7 +1,6 @@
 """Queueing one collection's dead letters again, by the plan that `core/retry.py` makes."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -20,7 +19,6 @@ from milvus_queue.store.ledger import Ledger
 from roll_journal import Damaged, Entry, Gap, Record
 
 _COMMIT_LETTERS = 64
-_BETWEEN_YIELDS = 100  # records
 
 
 @dataclass
@@ -95,9 +93,9 @@ class Retry:
         step: Callable[[Record, Write], Step],
     ) -> None:
         fates, chosen, last = Fates(), set(seqs), self._ledger.last
-        async for record in self._history(seqs[0], last):
+        async for record in self._ledger.records(seqs[0], last):
             fates.see(record)
-        async for record in self._history(seqs[0], last):
+        async for record in self._ledger.records(seqs[0], last):
             if isinstance(record, Gap):
                 why = "history since then was pruned, so newer writes cannot be seen"
                 planner.unknown(record.last, why)
@@ -135,14 +133,6 @@ class Retry:
         else:
             items = [write.items[place] for place in fate.applied(len(write.items))]
             planner.later(step(record, write._replace(items=items)))
-
-    async def _history(self, first: int, last: int) -> AsyncIterator[Record | Gap]:
-        for count, record in enumerate(self._ledger.journal.records(first)):
-            if record[0] > last:
-                return
-            yield record
-            if not count % _BETWEEN_YIELDS:
-                await asyncio.sleep(0)
 
     def _in_first_order(self, seqs: list[int]) -> list[tuple[int, int]]:
         def origin(seq: int) -> int:

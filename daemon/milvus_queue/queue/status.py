@@ -29,14 +29,7 @@ def status_of(queue: Queue) -> dict[str, Any]:
         "oldest_pending_s": max((c["oldest_pending_s"] for c in collections.values()), default=0),
         "collections": collections,
         "milvus": {"uri": state.target, "up": link.up, "version": link.server.version},
-        "journal": {
-            "durable": ledger.journal.durable,
-            "seq": ledger.last,
-            "free_bytes": ledger.journal.free_bytes(),
-            "accepting": not (
-                queue.committer.error or queue.advice.shortage(ledger.journal.free_bytes())
-            ),
-        },
+        "journal": _journal(queue),
         "replay": {"records": ledger.replay_records, "seconds": round(ledger.replay_s, 4)},
         "counters": counters,
         "calls": {
@@ -47,6 +40,21 @@ def status_of(queue: Queue) -> dict[str, Any]:
         "reads": {"overlay": queue.overlay.answered, "mirror": queue.serving.from_mirror},
         "mirrors": queue.mirrors.status(),
         "admission": {a.limiter.name: _limiter(a.limiter) for a in (queue.writes, queue.reads)},
+    }
+
+
+def _journal(queue: Queue) -> dict[str, Any]:
+    journal, growth = queue.ledger.journal, queue.housekeeping.growth
+    free = journal.free_bytes()
+    if growth:
+        growth.measure()
+    return {
+        "durable": journal.durable,
+        "seq": queue.ledger.last,
+        "bytes": growth.bytes if growth else 0,
+        "free_bytes": free,
+        "full_in_s": growth and growth.seconds_to_add(free - queue.live.now.journal.min_free),
+        "accepting": not (queue.committer.error or queue.advice.shortage(free)),
     }
 
 

@@ -14,6 +14,7 @@ from milvus_queue.core.errors import OutcomeUnknown, QueueError, QueueFull
 from milvus_queue.core.heartbeat import Heartbeat
 from milvus_queue.core.records import Head
 from milvus_queue.store.ledger import Ledger
+from milvus_queue.workers import Workers
 from roll_journal import Commit, Entry, JournalError, NoSpace
 
 log = structlog.get_logger()
@@ -48,7 +49,7 @@ def promise(start: Callable[[Callable[[Any], None]], None]) -> "asyncio.Future[A
 class Committer:
     def __init__(self, ledger: Ledger, heartbeat: Heartbeat, *, threads: bool = True) -> None:
         self._ledger, self._heartbeat, self._threads = ledger, heartbeat, threads
-        self._loop = asyncio.get_running_loop()
+        self.disk = Workers("disk", int(threads))  # for slow work on the journal's files
         self._waiting: deque[_Submission] = deque()
         self._wake = asyncio.Event()
         self._slowness = 0.0  # the recent share of commits that were slow
@@ -109,7 +110,8 @@ class Committer:
         try:
             self._reread()
             if entries:
-                self._roll_if_due()
+                if self._ledger.journal.due():
+                    await self._roll()
                 commit = await self._append(entries, size)
                 self._ledger.apply(commit)
                 seq = commit.first
@@ -123,8 +125,8 @@ class Committer:
             done(failure if failure and (submission or self.unsure) else seq)
             seq += len(submission)
 
-    def _roll_if_due(self) -> None:
-        error = self._ledger.roll_if_due()
+    async def _roll(self) -> None:
+        error = await self.disk.run(self._ledger.roll_if_due)
         if error and not self._roll_overdue:
             log.error("the journal cannot roll, and stays in its segment", reason=str(error))
         self._roll_overdue = bool(error)
@@ -139,7 +141,7 @@ class Committer:
             return commit
 
         threaded = self._threads and (size >= INLINE_BYTES or self._slowness > 0.5)
-        return await self._loop.run_in_executor(None, timed) if threaded else timed()
+        return await self.disk.run(timed) if threaded else timed()
 
     def _reread(self) -> None:
         if self.unsure:

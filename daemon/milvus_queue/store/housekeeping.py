@@ -7,6 +7,7 @@ import structlog
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidRequest
 from milvus_queue.store.committer import Committer
+from milvus_queue.store.growth import Growth
 from milvus_queue.store.ledger import Ledger
 from milvus_queue.store.segments import Needs, pruned_spans, survey
 from roll_journal import Journal
@@ -18,6 +19,7 @@ class Housekeeping:
     def __init__(self, ledger: Ledger, committer: Committer) -> None:
         self._ledger, self._committer = ledger, committer
         self._removed: dict[str, tuple[int, int]] = {}  # needed segments, and their ranges
+        self.growth = Growth(ledger.journal) if isinstance(ledger.journal, Journal) else None
 
     def journal(self) -> Journal:
         journal = self._ledger.journal
@@ -39,7 +41,7 @@ class Housekeeping:
         async with committer.idle:
             newest = journal.shelf.segments[-1].first if journal.shelf.segments else -1
             if not committer.unsure and journal.end > newest + 1:
-                self._ledger.roll()
+                await committer.disk.run(self._ledger.roll)
 
     async def rescan(self) -> None:
         journal = self.journal()
@@ -47,6 +49,8 @@ class Housekeeping:
             before = list(journal.shelf.segments)
             if journal.rescan():
                 log.warning("the live segment was removed, and has been put back")
+        if self.growth:
+            self.growth.files_changed()
         present = {segment.path.name for segment in journal.shelf.segments}
         self._removed = {name: span for name, span in self._removed.items() if name not in present}
         ends = [segment.first for segment in before[1:]] + [journal.end]

@@ -19,6 +19,7 @@ _KEYS = re.compile(
     rf"\s*+(\w++)\s*+(?:==\s*+({_KEY.pattern})"
     rf"|(?:in|IN)\s*+\[((?:\s*+(?:{_KEY.pattern})\s*+(?:,|(?=\])))*+)\s*+\])\s*+"
 )
+_KEYS_CHARACTERS = 4 << 20  # no other thread runs during a match
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 # Only these four: Lite refuses most other escapes, and every server takes raw UTF-8.
@@ -66,7 +67,12 @@ def respell_for_full_milvus(text: str) -> str:
 
 
 def parse_keys(text: str, field: str) -> list[Key] | None:
-    """The keys of `field in [...]` or `field == x`. None for anything else, or if in any doubt."""
+    """The keys of `field in [...]` or `field == x`. None for anything else, or if in any doubt.
+
+    A list that is too long for one write is None too: as a filter it is still one call to Milvus.
+    """
+    if len(text) > _KEYS_CHARACTERS or text.count(",") >= limits.CALL_ROWS:
+        return None
     match = _KEYS.fullmatch(text)
     if not match or match[1] != field:
         return None

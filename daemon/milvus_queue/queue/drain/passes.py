@@ -7,7 +7,7 @@ import structlog
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.heartbeat import Heartbeat
-from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
 from milvus_queue.queue.drain.delivery import Delivery
@@ -25,6 +25,7 @@ from roll_journal import Damaged
 log = structlog.get_logger()
 
 SLACK_S = 60.0  # on top of a call's deadline, before a pass counts as hung
+_FRESH_S = 0.1
 _REPAIR = "; put the segment back, or stop the daemon and run `milvus-queue repair`"
 
 
@@ -100,7 +101,8 @@ class Passes:
                 raise fault
             return bool(lane.seqs)
         try:
-            collection = await self._owners.describe(owner.lane, self._link.timeout_s)
+            trusted = self._as_the_door_saw_it(owner, lane.seqs[0])
+            collection = trusted or await self._owners.describe(owner.lane, self._link.timeout_s)
             if owner.lanes().keys() != {owner.lane} or owner.paused:
                 return True  # an alias has come to light, which the next pass must allow for
             progress.begin((lane.seqs[0], collection.id, self._link.returns))
@@ -117,6 +119,7 @@ class Passes:
             self._catalog,
             collection,
             may_repeat=lane.tried >= run.seqs[0],
+            confirmed=not (trusted and run.once),  # those get no second try
             on_call=lambda: self._still_alive(owner),
             on_landed=owner.landed,
         )
@@ -126,6 +129,19 @@ class Passes:
             await self._send(owner, run, reader, sender, progress)
         progress.forget()
         return run.cut
+
+    def _as_the_door_saw_it(self, owner: Owner, first: int) -> Collection | None:
+        """The catalog's word for the collection, if a caller is waiting for writes just made.
+
+        Any other pass asks Milvus first, since the collection may have been replaced while its
+        writes waited. These have waited no longer than a direct call can be under way.
+        """
+        journal = self._ledger.journal
+        if not owner.callers or owner.fault or self._owners.has_strangers():
+            return None
+        record = journal.read(first, body=False)
+        is_fresh = 0 <= journal.clock() - record.time < _FRESH_S
+        return self._catalog.collections.get(owner.lane) if is_fresh else None
 
     async def _gather(self, owner: Owner, progress: Progress) -> None:
         """Move the writes that were made under an alias into the collection's own lane."""

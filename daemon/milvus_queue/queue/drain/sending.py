@@ -23,16 +23,18 @@ class Sender:
         collection: Collection,
         *,
         may_repeat: bool,
+        confirmed: bool,
         on_call: Callable[[], None],
         on_landed: Callable[[int], None],
     ) -> None:
         """`may_repeat` if an earlier pass may have sent these rows.
 
+        `confirmed` unless Milvus must be asked for the collection before the first write.
         `on_landed` gets Milvus's timestamp of each write.
         """
         self._link, self._catalog, self.collection = link, catalog, collection
         self._may_repeat, self._on_call, self._on_landed = may_repeat, on_call, on_landed
-        self._confirmed = True  # no write has been sent since the collection was last described
+        self._confirmed = confirmed  # until a write is sent
 
     def build(self, batch: list[Action]) -> Call | None:
         """The call for a batch, unless that depends on the rows that Milvus holds."""

@@ -23,9 +23,9 @@ from milvus_queue.queue.mirror.applying import Applier
 from milvus_queue.queue.mirror.backlog import Backlog, Settled
 from milvus_queue.queue.mirror.store import Damaged, Header, Store
 from milvus_queue.queue.reads.snapshots import checked, in_batches
-from milvus_queue.queue.reads.workers import Workers
 from milvus_queue.store.decoding import decode
 from milvus_queue.store.ledger import Ledger
+from milvus_queue.workers import Workers
 from roll_journal import Gap, JournalError, Record
 
 T = TypeVar("T")

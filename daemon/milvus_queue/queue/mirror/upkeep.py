@@ -18,9 +18,9 @@ from milvus_queue.queue.mirror.replica import Replica
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.away import unless_away
 from milvus_queue.queue.reads.fetching import Fetcher
-from milvus_queue.queue.reads.workers import Workers
 from milvus_queue.signals import Signal, now
 from milvus_queue.store.ledger import Ledger
+from milvus_queue.workers import Workers
 
 log = structlog.get_logger()
 

@@ -15,8 +15,8 @@ from milvus_queue.milvus.local.rows import Inexact, Stored
 from milvus_queue.milvus.proto import Message, common
 from milvus_queue.milvus.walk import MAX_PAGE, page_timeout_s
 from milvus_queue.queue.owners import Owners
-from milvus_queue.queue.reads.workers import Workers
 from milvus_queue.signals import now
+from milvus_queue.workers import Workers
 
 _REPLY_BYTES = 4 << 20
 _FIRST_ROWS, _MOST_ROWS = 64, 4096

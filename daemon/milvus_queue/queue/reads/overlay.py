@@ -25,7 +25,7 @@ from milvus_queue.milvus.walk import MAX_PAGE
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.fetching import Fetcher
 from milvus_queue.queue.reads.snapshots import Snapshot, Snapshots
-from milvus_queue.queue.reads.workers import Workers
+from milvus_queue.workers import Workers
 
 MAX_KEYS = 10_000  # that one filter leaves out
 MAX_PARTITIONS = 32  # that are asked, one by one, for the rows that pending writes change

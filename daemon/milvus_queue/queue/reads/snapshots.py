@@ -20,9 +20,9 @@ from milvus_queue.milvus.local.rows import Inexact
 from milvus_queue.milvus.server import Server
 from milvus_queue.queue.drain.runs import ROW_OVERHEAD_BYTES
 from milvus_queue.queue.owners import Owners
-from milvus_queue.queue.reads.workers import Workers
 from milvus_queue.store.decoding import decode
 from milvus_queue.store.ledger import Ledger
+from milvus_queue.workers import Workers
 from roll_journal import Commit, Damaged, Record
 
 _MEMORY_SHARE = 4  # all that is kept takes at most one part in this many of [queue] max_memory

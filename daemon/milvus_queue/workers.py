@@ -1,4 +1,4 @@
-"""Threads for the work of local reads, which would otherwise hold up every caller's writes."""
+"""Threads for long work, which on the event loop would hold up every other caller."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,14 +8,13 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_THREADS = 4
-
 
 class Workers:
-    """They are apart from the loop's default pool, so that a commit never queues behind a scan."""
+    """Each kind of work has its own, so that a commit never queues behind a scan."""
 
-    def __init__(self, *, threads: bool = True) -> None:
-        self._pool = ThreadPoolExecutor(_THREADS, "reads") if threads else None
+    def __init__(self, name: str, threads: int) -> None:
+        """With no threads, as in the simulation, work is done on the spot."""
+        self._pool = ThreadPoolExecutor(threads, name) if threads else None
 
     async def run(self, work: Callable[[], T]) -> T:
         """A cancelled caller still waits for work that has begun, so its locks cover all of it."""
