@@ -46,7 +46,7 @@ def test_each_kind_of_change_past_the_queue_is_found(shared, name):
 
 def test_values_that_milvus_rounds_or_fills_in_are_not_differences(milvus, daemons, name):
     site, lite = Site(daemons(milvus), milvus), milvus.kind != "standin"
-    milvus.create(name, every_type_schema(lite))
+    milvus.create(name, milvus.fit(every_type_schema(lite)))
     inexact = {
         "float32": 0.1,
         "vector": [0.1, 0.2, 0.3, 7],
@@ -55,7 +55,10 @@ def test_values_that_milvus_rounds_or_fills_in_are_not_differences(milvus, daemo
     }
     rows = [every_type(1, lite), every_type(2, lite, **inexact)]
     site.queue.upsert(name, [*map(milvus.fit, rows)])
-    site.queue.update(name, {"id": 1, "float64": 3})
+    if milvus.has("partial_update"):
+        site.queue.update(name, {"id": 1, "float64": 3})
+    else:
+        site.queue.upsert(name, milvus.fit(every_type(1, lite, float64=3)))
     assert site.json("audit", name)["expected"] == 2
     milvus.admin.upsert(name, milvus.fit(every_type(1, lite, float64=3.0, numbers=[2, 1])))
     assert site.json("audit", name, code=1)["different_fields"] == {"numbers": 1}

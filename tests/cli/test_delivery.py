@@ -121,3 +121,42 @@ def test_in_memory_delivers_says_that_it_is_not_durable_and_keeps_no_rows(daemon
     assert "in memory only" in daemon.cli("status").stdout
     assert "--in-memory" in daemon.cli("export").stderr
     assert {path.name for path in daemon.dir.iterdir()} <= {"queue.sock", "pid"}
+
+
+def test_clear_and_pause_work_with_the_daemon_down(own):
+    kept, cleared = map(own.milvus.create, ("kept", "cleared"))
+    own.milvus.stop()
+    receipts = [own.queue.upsert(name, memory("a")) for name in (kept, cleared)]
+    own.daemon.kill()
+    assert own.json("clear", cleared, "--yes")["cleared"] == 1
+    own.run("pause", kept)
+    own.milvus.start()
+    own.daemon.start()
+    assert [own.queue.wait(one, 0.2).state for one in receipts] == ["pending", "cleared"]
+    own.run("resume", kept)
+    own.queue.flush()
+    assert (own.milvus.rows(kept), own.milvus.rows(cleared)) == ([memory("a")], [])
+
+
+def test_a_receipt_from_before_a_restart_in_memory_is_unknown(standin, daemons):
+    daemon = daemons(standin, args=["--in-memory"])
+    queue = daemon.client()
+    daemon.cli("pause", standin.create("memories"))
+    lost = queue.upsert("memories", memory("lost"))
+    daemon.kill()
+    daemon.start()
+    for number in range(lost.seq):  # so that its sequence number is given out again
+        queue.wait(queue.upsert("memories", memory(str(number))))
+    assert queue.wait(lost).state == "unknown"
+
+
+def test_status_gives_the_journals_size_and_when_its_disk_will_be_full(own):
+    own.run("pause", name := own.milvus.create("memories"))
+    before = own.queue.status()["journal"]["bytes"]
+    own.queue.upsert(name, [memory(str(n), text="x" * 250) for n in range(4000)])
+    journal = own.queue.status()["journal"]
+    grown = journal["bytes"] - before
+    assert 1_000_000 < grown < 2_000_000
+    # A daemon under a minute old takes its growth so far for that of a minute.
+    assert journal["full_in_s"] == pytest.approx(60 * journal["free_bytes"] / grown, rel=0.5)
+    assert "at this rate" in own.run("status", code=1).stdout

@@ -178,3 +178,20 @@ def test_many_needed_segments_keep_no_more_files_open_than_ten(own, name, many):
         assert len(own.json("segments")) >= target
         held.append(sum(".lmdb" in path for path in files_held_by(own.daemon.pid)))
     assert held[1] <= held[0]
+
+
+def test_checkpoints_forget_dropped_letters_once_their_history_is_pruned(own, name):
+    def checkpoint_bytes():
+        own.run("verify")  # which rolls
+        return (own.daemon.dir / "checkpoint").stat().st_size
+
+    own.milvus.create(name)
+    with own.milvus.faults.fail(1100, method="Upsert"):
+        for number in range(100):
+            own.queue.upsert(name, memory(str(number)))
+        own.queue.flush()
+    own.run("dead", "drop", "--all", "--yes")
+    before = checkpoint_bytes()
+    own.run("prune", "--older-than", "0")
+    own.deliver(name, memory("later"))
+    assert checkpoint_bytes() < before - 200

@@ -92,6 +92,7 @@ def test_a_pending_write_does_not_reach_the_collection_that_took_over_its_name(f
         receipt = site.queue.upsert(name, numbered(1))
         full.admin.rename_collection(name, f"{name}_previous")
         full.admin.rename_collection(f"{name}_next", name)
+        time.sleep(1)  # a younger write could have met the rename on its way there directly
 
     [state] = site.states(receipt)
     assert full.count(name) == 0

@@ -3,6 +3,7 @@
 Repeat a run with other seeds by `SEEDS=1,2,3 pytest -m full tests/full/test_history.py`.
 """
 
+import itertools
 import os
 import random
 import threading
@@ -109,11 +110,11 @@ def create_tables(milvus):
 
 def make_call(call, client, between_calls):
     """A delete is repeated until it is acknowledged: through the port it may wait for Milvus."""
-    while True:
+    for attempt in itertools.count(1):
         time.sleep(WRITE_EVERY_S)
         try:
             with between_calls:
-                timeout = 3 if call.through_port and call.method == "delete" else 60
+                timeout = 3 * attempt if call.through_port and call.method == "delete" else 60
                 return getattr(client, call.method)(timeout=timeout, **call.arguments)
         except grpc.RpcError as error:
             if call.method != "delete" or error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:

@@ -29,6 +29,7 @@ def test_v1_passes_through_and_v2_rows_outlast_an_outage(daemons, fulls, name):
         found = v2("query", filter="id > 0", outputFields=["x"])
         assert found["data"] == [{"id": 1, "x": 0}, {"id": 2**63 - 1, "x": 7}]
 
+        daemon.wait_drained(60)
         wait_until(lambda: len(v1(direct, "query", filter="id > 0").json["data"]) == 2)
         for ask in (
             lambda rest: v1(rest, "get", id=[1, 2**63 - 1]),

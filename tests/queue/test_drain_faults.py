@@ -4,6 +4,7 @@ import asyncio
 from itertools import pairwise
 
 import pytest
+from pymilvus.grpc_gen.milvus_pb2 import RenameCollectionRequest
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import Op, Write
@@ -370,3 +371,18 @@ async def test_a_milvus_that_starts_to_fail_part_way_through_a_run_gets_no_row_b
     await world.upsert("a", *map(row, range(8)))
     await asyncio.sleep(1.5 * MINUTE)
     assert (len(world.rows("a")), world.state.dead) == (4, 0)
+
+
+@simulated
+async def test_a_pending_write_does_not_reach_an_older_collection_that_took_over_its_name(world):
+    await world.upsert("a", row(0))
+    await world.drained()
+    await outage(world)
+    receipt = await world.upsert("a", row(1))
+    for old, new in (("a", "previous"), ("b", "a")):
+        world.model.call("RenameCollection", RenameCollectionRequest(oldName=old, newName=new))
+    await asyncio.sleep(5)
+    world.milvus.start()
+    await world.drained()
+    assert (world.fate(receipt), world.rows("a")) == ("dead", [])
+    assert "has taken the name a" in reasons(world)[0]

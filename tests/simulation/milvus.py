@@ -64,6 +64,9 @@ class Milvus:
     def keys(self, call):
         return self.model.keys_named(call.request) if call.is_write else []
 
+    def start(self):
+        self.state = "up"
+
     def kill(self):
         self.state = "dead"
         for call in self.in_flight:

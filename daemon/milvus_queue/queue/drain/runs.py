@@ -14,6 +14,7 @@ from milvus_queue.core.lane import Lane
 from milvus_queue.core.ops import DEFAULT_PARTITION, Op, Write
 from milvus_queue.core.records import Refusal
 from milvus_queue.core.reducer import Scope
+from milvus_queue.milvus import proto
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_once
 from milvus_queue.milvus.faults import Fault, Outcome
@@ -26,6 +27,7 @@ RUN_ROWS = 100_000
 RUN_BYTES = 12 << 20  # of folded rows, so hot keys make for long runs
 ROW_OVERHEAD_BYTES = 500  # what a decoded row takes beyond its payload
 _READ_BETWEEN_YIELDS = 512 << 10
+_UNDER_WAY_S = 1.0
 _LOOK_AHEAD = 1000  # writes
 _DELETE, _FILTER_DELETE, _INSERT = Op.DELETE, Op.FILTER_DELETE, Op.INSERT  # quicker than Op.X
 
@@ -55,6 +57,7 @@ class RunReader:
         self._ledger, self._link, self._lane = ledger, link, lane
         self.collection, self._recheck = collection, recheck
         self._partitions_listed = False
+        self._existing: dict[int, bool] = {}
         self._scopes: dict[object, Scope] = {}
         self._key_of = itemgetter(collection.schema.key)
         self._folded_as = [collection.effective(op, link.server) for op in Op]
@@ -103,16 +106,8 @@ class RunReader:
     async def _checked(self, record: Record) -> Write:
         """Raises `InvalidWrite` for a write that the collection, as it is now, cannot take."""
         collection, server, write = self.collection, self._link.server, decode(record)
-        replaced = (
-            write.collection_id not in (0, collection.id)
-            and record.seq > self._ledger.state.target_since
-            # A write made after the new one's creation was meant for it, whatever the catalog said.
-            and not 0 < collection.described.created_utc_timestamp <= record.time * 1000
-        )
-        if replaced:
-            raise InvalidWrite.at(
-                f"{collection.lane} was dropped and created again after this write"
-            )
+        if write.collection_id not in (0, collection.id):
+            await self._require_meant_for_it(record, write.collection_id)
         try:
             server.require(write)  # the server may be another than the one that the door knew
         except InvalidWrite:
@@ -123,6 +118,35 @@ class RunReader:
             await self._list_partitions(write)
             self._check(write)
         return write
+
+    async def _require_meant_for_it(self, record: Record, meant_id: int) -> None:
+        """The door knew another collection by this name. Either may have had it at the time."""
+        collection, ledger = self.collection, self._ledger
+        if record.seq <= ledger.state.target_since:
+            return  # the journal has moved to another Milvus since
+        if not 0 < collection.described.created_utc_timestamp <= record.time * 1000:
+            raise InvalidWrite.at(
+                f"{collection.lane} was dropped and created again after this write"
+            )
+        # Milvus does not say when a collection was renamed. A write that has hardly waited could
+        # have met the same rename on its way there directly.
+        if ledger.journal.clock() - record.time > _UNDER_WAY_S and await self._exists(meant_id):
+            raise InvalidWrite.at(
+                f"another collection has taken the name {collection.lane}, perhaps after this write"
+            )
+
+    async def _exists(self, collection_id: int) -> bool:
+        if collection_id not in self._existing:
+            request = proto.milvus.DescribeCollectionRequest(
+                db_name=self.collection.database, collectionID=collection_id
+            )
+            try:
+                await self._link.call("DescribeCollection", request, self._link.timeout_s)
+            except Fault as fault:
+                if fault.transport:
+                    raise
+                self._existing[collection_id] = False
+        return self._existing.setdefault(collection_id, True)
 
     async def _list_partitions(self, write: Write) -> None:
         """Only Milvus's own word that a partition is missing may make a write dead."""
