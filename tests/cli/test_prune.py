@@ -61,7 +61,9 @@ def crashed():
 
 @pytest.fixture
 def journal(crashed, tmp_path):
-    return shutil.copytree(crashed, tmp_path / "state", ignore=lambda *_: ["queue.sock", "reserve"])
+    return shutil.copytree(
+        crashed, tmp_path / "state", ignore=shutil.ignore_patterns("*.sock", "reserve")
+    )
 
 
 @pytest.mark.parametrize("daemon", ["up", "stopped", "killed"])

@@ -41,7 +41,7 @@ BAD_VALUES = [
     ("doc", "{broken", "valid JSON"),
     ("doc", {"long": "x" * 65_536}, "over the limit"),
     ("doc", reduce(lambda inner, _: {"a": inner}, range(201), 0), "nested"),
-    ("doc", {"set": {1}}, "no type for a set"),
+    ("doc", {"set": {1}}, "cannot hold a set"),
     ("numbers", [1, 2, 3, 4, 5], "max_capacity"),
     ("numbers", [1, None], "must be an integer"),
     ("tags", ["123456789"], "max_length"),

@@ -3,7 +3,6 @@
 Repeat a run with other seeds by `SEEDS=1,2,3 pytest -m full tests/full/test_history.py`.
 """
 
-import itertools
 import os
 import random
 import threading
@@ -110,7 +109,7 @@ def create_tables(milvus):
 
 def make_call(call, client, between_calls):
     """A delete is repeated until it is acknowledged: through the port it may wait for Milvus."""
-    for attempt in itertools.count(1):
+    for attempt in range(1, 100):
         time.sleep(WRITE_EVERY_S)
         try:
             with between_calls:
@@ -119,6 +118,7 @@ def make_call(call, client, between_calls):
         except grpc.RpcError as error:
             if call.method != "delete" or error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise
+    raise AssertionError(f"never acknowledged: {call}")
 
 
 def assert_holds(server, history):

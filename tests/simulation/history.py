@@ -179,6 +179,12 @@ class History:
         rng, world = self.rng, self.world
         key, timeout_s = rng.choice(self.keys), rng.choice([0.1, 1])
         receipts, on_the_port = [r.seq for _, r in self.receipts], [*self.port_writes]
+        last = world.queue.ledger.last
+        pending = {seq for lane in world.state.lanes.values() for seq in lane.seqs}
+
+        def was_settled(seq):
+            return seq <= last and seq not in pending
+
         with suppress(Crashed, MilvusAway, InvalidRequest, Fault):
             if rng.random() < self.port_share:
                 fields = {"collection_name": name, "expr": f"id == {key}", "output_fields": ["*"]}
@@ -191,7 +197,8 @@ class History:
             else:
                 rows = await world.query(name, f"id == {key}", timeout_s)
             self.tell("read", name, key, rows)
-            self.reads.append(("a" if name == ALIAS else name, key, receipts, on_the_port, rows))
+            home = "a" if name == ALIAS else name
+            self.reads.append((home, key, receipts, on_the_port, was_settled, rows))
 
     @cached_property
     def _schema(self):
@@ -346,9 +353,9 @@ class History:
                 assert tuple(sorted(state)) in possible, f"for key {key}, {name} holds {state}"
 
     def _check_reads(self, writes):
-        for name, key, receipts, on_the_port, rows in self.reads:
+        for name, key, receipts, on_the_port, was_settled, rows in self.reads:
             seen = max([0, *receipts, *(write.seq for write, _ in on_the_port)])
-            states = oracle.states_after(seen, writes, name, key)
+            states = oracle.states_after(seen, writes, name, key, was_settled)
             # Milvus shows one row for a key, even if it has one in each partition.
             possible = (row for state in states for _, row in state or [("", None)])
             found = oracle.freeze(rows[0]) if rows else None

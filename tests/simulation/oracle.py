@@ -6,6 +6,7 @@ cleared or is in doubt, both outcomes are followed, so each key has a set of pos
 
 import re
 from dataclasses import dataclass, field
+from math import inf
 
 import msgpack
 
@@ -129,14 +130,17 @@ def final_states(writes, collection, key):
         yield from _states(writes, collection, key, repeats)
 
 
-def states_after(seen, writes, collection, key):
-    """What a read may find once write `seen` is acknowledged, likeliest first."""
+def states_after(seen, writes, collection, key, was_settled):
+    """What a read may find once write `seen` is acknowledged, likeliest first.
+
+    It may see a write that dies later, but none that `was_settled` as dead when it began.
+    """
     for last in (seen, *(write.seq for write in writes if write.seq > seen)):
         yield from _states([w for w in writes if w.seq <= last], collection, key, repeats=False)
-    yield from _states(writes, collection, key, repeats=True, certain_until=seen)
+    yield from _states(writes, collection, key, True, seen, was_settled)
 
 
-def _states(writes, collection, key, repeats, certain_until=float("inf")):
+def _states(writes, collection, key, repeats, certain_until=inf, was_settled=lambda seq: True):
     """Each is a sorted tuple of (partition, frozen row)."""
     steps = [
         (write, place, item)
@@ -157,6 +161,8 @@ def _states(writes, collection, key, repeats, certain_until=float("inf")):
         unsure = []
         if place not in write.dead:
             states = _after(states, write, item)
+        elif not was_settled(write.seq):
+            states |= _after(states, write, item)
         elif write.op == "partial" and not _is_bad(write, item):
             home = write.partition or "_default"
             states = {state for state in states if home not in dict(state)}

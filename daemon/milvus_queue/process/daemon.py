@@ -17,9 +17,9 @@ from milvus_queue.listeners.socket.api import Api
 from milvus_queue.listeners.socket.server import SocketServer
 from milvus_queue.milvus.channel import Channel
 from milvus_queue.milvus.lite.embedded import Embedded
-from milvus_queue.process import memory, port, systemd
+from milvus_queue.process import memory, systemd
 from milvus_queue.process.launch import Launch
-from milvus_queue.process.sockets import Sockets, describe
+from milvus_queue.process.sockets import Sockets, describe, turn_away
 from milvus_queue.process.watching import watch_segments, watch_settings
 from milvus_queue.queue.queue import Queue
 from milvus_queue.queue.status import status_of
@@ -93,8 +93,10 @@ class Daemon:
             for listener in (self._bind(), *opened.unix):
                 await self._sockets.serve(listener)
             for listener in opened.unwanted:
-                port.turn_away(listener)
+                turn_away(listener)
             if opened.port:
+                from milvus_queue.process import port  # slow to load
+
                 await listeners.enter_async_context(
                     port.serving(launch, opened.port, self._queue, self._channel)
                 )

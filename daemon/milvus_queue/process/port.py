@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from milvus_queue.listeners.front.relay import Relay
@@ -45,14 +45,3 @@ async def serving(
             await front.finish_calls(lambda: grpc.in_flight + rest.in_flight, _GRACE_S)
             await asyncio.gather(grpc.stop(_LAST_REPLIES_S), rest.stop(_LAST_REPLIES_S))
             await front.close()
-
-
-def turn_away(listener: socket.socket) -> None:
-    """systemd would keep the clients of an unwanted socket waiting, so each is hung up on."""
-
-    def hang_up() -> None:
-        with suppress(OSError):
-            listener.accept()[0].close()
-
-    listener.setblocking(False)
-    asyncio.get_running_loop().add_reader(listener.fileno(), hang_up)

@@ -1,6 +1,8 @@
 """The sockets that the daemon listens on: those that systemd passes, and the port's own."""
 
+import asyncio
 import socket
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import structlog
@@ -88,3 +90,14 @@ def describe(listener: socket.socket) -> str:
         return str(listener.getsockname())
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def turn_away(listener: socket.socket) -> None:
+    """systemd would keep the clients of an unwanted socket waiting, so each is hung up on."""
+
+    def hang_up() -> None:
+        with suppress(OSError):
+            listener.accept()[0].close()
+
+    listener.setblocking(False)
+    asyncio.get_running_loop().add_reader(listener.fileno(), hang_up)

@@ -92,7 +92,7 @@ def test_a_held_collection_fails_only_the_reads_that_cannot_be_merged(rig, name)
         rig.client.upsert(other, memory("b"))
         assert ids(rig.client.get(name, "a")) == ["a"]
         with degraded("paused", "milvus-queue resume"):
-            rig.client.query_iterator(name, consistency_level="Strong")
+            rig.client.query(name, 'text_match(text, "tea")')
         assert ids(rig.client.get(other, "b")) == ["b"]
 
 
