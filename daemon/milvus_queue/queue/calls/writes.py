@@ -122,7 +122,7 @@ class Writes:
         return collection is not None and collection.schema.auto_id and call.method != "Delete"
 
     async def _attend(self, call: Call, lane: str, wait_s: float) -> bytes | None:
-        await self._waiting.resolve(call.method, lane)
+        await self._waiting.resolve(call.method, lane, for_history=True)
         answer = await self._attending.in_its_turn(call, lane, partial(_for_history, call), wait_s)
         if answer and answer.fault:
             self._intake.refusals.note(InvalidWrite.at(answer.fault.reason), lane)

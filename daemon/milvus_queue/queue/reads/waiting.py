@@ -2,7 +2,7 @@
 
 from milvus_queue.milvus import faults
 from milvus_queue.milvus.catalog import Catalog
-from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
 from milvus_queue.queue.admission import WaitingRoom
 from milvus_queue.queue.advice import Advice
@@ -31,10 +31,11 @@ class Waiting:
         if not await self._link.worth_calling():
             raise self._advice.degraded(operation, lane)
 
-    async def resolve(self, operation: str, name: str) -> None:
+    async def resolve(self, operation: str, name: str, *, for_history: bool = False) -> None:
         """Learn which names share a collection with `name`, since aliases can change at any time.
 
         That includes the names that writes were accepted under while Milvus was away.
+        `for_history` is for a write, which the journal can describe only with the schema.
         """
         catalog = self._catalog
         try:
@@ -45,7 +46,8 @@ class Waiting:
         except Fault as fault:
             # After any other refusal the call goes on, and gets Milvus's own word for it.
             final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
-            if fault.transport or (self._owners.has_strangers() and not final):
+            passing = for_history and fault.outcome == Outcome.NOT_NOW
+            if fault.transport or ((passing or self._owners.has_strangers()) and not final):
                 why = None if self._link.away else f"Milvus gave no result ({fault.reason[:200]})."
                 raise self._advice.degraded(operation, name, why) from None
 
