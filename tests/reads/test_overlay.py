@@ -111,3 +111,10 @@ def test_rows_whose_keys_milvus_has_yet_to_make_are_not_left_out_of_an_answer(ri
     rig.pause()
     rig.queue.insert(name, {"vector": vector(1), "x": 1})
     assert isinstance(rig.queue.query(name, "x == 1"), Degraded)
+
+
+def test_a_search_is_merged_even_if_milvus_was_slow_to_describe_the_index(rig, name):
+    with rig.milvus.faults.abort(grpc.StatusCode.DEADLINE_EXCEEDED, method="DescribeIndex"):
+        rig.daemon.cli("pause", rig.milvus.create(name))
+        rig.queue.upsert(name, memory("a"))
+    assert [hit["id"] for hit in rig.queue.search(name, [memory("a")["vector"]])[0]] == ["a"]

@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -43,6 +44,8 @@ def run(launch: Launch, *, in_memory: bool, retarget: bool) -> None:
         async def serve() -> None:
             await Daemon(launch, opened, ledger, monitor).run()
 
+        # A small write gives up the interpreter several times, and must soon have it back.
+        sys.setswitchinterval(0.001)
         uvloop.run(serve())
 
 

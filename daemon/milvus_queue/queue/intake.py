@@ -35,7 +35,7 @@ from milvus_queue.workers import Workers
 
 GATE_WAIT_S = 5.0
 _SMALL_BYTES = 64 << 10  # a larger write gains nothing from being checked with others
-_LARGE_BYTES = 1 << 20  # checking more than this on the event loop would hold up other callers
+LARGE_BYTES = 1 << 20  # checking more than this on the event loop would hold up other callers
 
 Done = Callable[[Receipt | Exception], None]
 
@@ -113,7 +113,7 @@ class Intake:
                 if not self._admit(one):
                     continue
                 collection = self._catalog.known(one.name)
-                if one.size < _LARGE_BYTES:
+                if one.size < LARGE_BYTES:
                     self._decode(one, collection)
                     small = one.size < _SMALL_BYTES and not one.attendant
                     together = small and self._checker.can_check_together(collection, one.write)

@@ -92,6 +92,7 @@ class Owner:
         self.failures = 0  # passes in a row
         self.passes = 0
         self.hurried = False  # someone has waited on it since its last pass began
+        self.awaited = False  # `hurried`, as it was when that pass began
         self.callers = 0  # reads and attended writes that are waiting now
 
     # What it is doing
@@ -249,7 +250,8 @@ class Owner:
         self.delivered, self._found_held_at = Delivered(timestamp, now()), inf
 
     def pass_began(self) -> None:
-        self.hurried, self._due_at = False, -inf
+        # An agent that has just read after a write is likely to read after its next one too.
+        self.awaited, self.hurried, self._due_at = self.hurried, self.callers > 0, -inf
 
     def pass_succeeded(self) -> None:
         if self.fault:

@@ -134,6 +134,8 @@ class Owners:
             owner = self.of(lane)
             if wakes_waiters:
                 owner.changed.fire()
+            elif (self._state.first_pending(lane) or commit.first) < commit.first:
+                continue  # more writes behind those that are pending change no phase
             self.reschedule(owner)
 
     def _alias_changed(self, alias: str, was: str | None) -> None:

@@ -82,7 +82,7 @@ class Queue:
 
         checker = Checker(link, catalog, keeper, has_token=bool(token))
         capacity = Capacity(ledger, advice, live)
-        checks = Workers("checks", int(threads))
+        self.checks = checks = Workers("checks", int(threads))
         self.intake = intake = Intake(
             ledger,
             committer,

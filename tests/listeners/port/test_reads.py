@@ -91,8 +91,8 @@ def test_a_held_collection_fails_only_the_reads_that_cannot_be_merged(rig, name)
         rig.client.upsert(name, memory("a"))
         rig.client.upsert(other, memory("b"))
         assert ids(rig.client.get(name, "a")) == ["a"]
-        with degraded("paused", "milvus-queue resume"):
-            rig.client.query(name, 'text_match(text, "tea")')
+        with degraded("paused", "milvus-queue resume", "cannot be merged"):
+            rig.client.search(name, [vector(0)], group_by_field="text", consistency_level="Strong")
         assert ids(rig.client.get(other, "b")) == ["b"]
 
 

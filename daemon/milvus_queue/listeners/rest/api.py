@@ -34,6 +34,7 @@ from milvus_queue.milvus.link import decode_reply
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.server import Feature
 from milvus_queue.queue.calls.call import Call
+from milvus_queue.queue.intake import LARGE_BYTES
 from milvus_queue.queue.queue import Queue
 from milvus_queue.signals import now
 
@@ -152,7 +153,9 @@ class RestApi:
 
         if lane and (known := catalog.known(lane)):
             with suppress(Refusal):
-                return translate(known)
+                if len(request.body) < LARGE_BYTES:
+                    return translate(known)
+                return await self._queue.checks.run(partial(translate, known))
         # A refusal must rest on the present schema, and go only to a caller who may see that.
         ask = proto.request_type("DescribeCollection")(db_name=database, collection_name=name)
         describe = _call_of("DescribeCollection", ask, request, deadline)

@@ -137,7 +137,7 @@ class Passes:
         writes waited. These have waited no longer than a direct call can be under way.
         """
         journal = self._ledger.journal
-        if not owner.callers or owner.fault or self._owners.has_strangers():
+        if not owner.awaited or owner.fault or self._owners.has_strangers():
             return None
         record = journal.read(first, body=False)
         is_fresh = 0 <= journal.clock() - record.time < _FRESH_S

@@ -119,6 +119,10 @@ class Reads:
             )
         collection = None if call.opaque else self._catalog.known(name)
         if collection and self._owners.of(name).behind(seq):
+            if call.method == "Search" and not collection.indexes:  # which name the metric
+                with suppress(Fault):
+                    timeout_s = min(self._link.timeout_s, max(deadline - now(), 0.001))
+                    collection = await self._catalog.refresh(collection.lane, timeout_s)
             return await self._without_waiting(call, collection, deadline)
         return await self._after_delivery(call, deadline)
 
@@ -148,25 +152,30 @@ class Reads:
 
         try:
             question = await overlay.decode(method, request, collection)
-        except Malformed:
+        except Malformed as why:
+            obstacle = str(why)
             # Milvus's refusal is the answer, whatever is pending.
             if self._link.fault_in(decode_reply(method, reply := await ask(request))):
                 return reply
-        except Inexact:
+        except Inexact as why:
+            obstacle = str(why)
             # A row that is missing from a get or a count would be taken for one that is not there.
             ranks_or_pages = method != "Query" or consistency.is_iterator(request)
             default = collection.described.consistency_level
             may_be_stale = ranks_or_pages and consistency.is_bounded(request, default)
         else:
-            with suppress(Inexact):
+            try:
                 return await overlay.merged(method, request, question, ask)
+            except Inexact as why:
+                obstacle = str(why)
         try:
             return await self._after_delivery(call, deadline)
-        except MilvusAway:
+        except MilvusAway as away:
             if may_be_stale and self._link.up and self._owners.of(call.name).held:
                 with suppress(Inexact):
                     return await overlay.without_pending(request, collection, ask)
-            raise
+            detail = f"The pending writes cannot be merged into this read: {obstacle}."
+            raise MilvusAway(f"{away} {detail}", **vars(away)) from None
 
     async def _from_mirror(self, call: ReadCall, mirror: Mirror, deadline: float) -> Served:
         while replica := await mirror.caught_up(deadline - now()):
