@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from milvus_queue.core.errors import MilvusAway, Overloaded, QueueFull
+from milvus_queue.core.errors import InvalidRequest, MilvusAway, Overloaded, QueueFull
 from milvus_queue.core.settings import Patterns
 from milvus_queue.queue import admission
 from tests.simulation.milvus import refusal
@@ -184,3 +184,37 @@ async def test_a_write_that_has_waited_is_sent_only_once_the_collection_is_confi
     await world.queue.control.pause("a", False)
     assert await world.query("a", "id > 0") == []
     assert world.fate(receipt) == "dead"
+
+
+async def read_back(world, key):
+    """The row, and whether Milvus was asked for it."""
+    before = len(world.milvus.calls)
+    found = await world.query("a", f"id == {key}")
+    return found, "Query" in [call.method for call in world.milvus.calls[before:]]
+
+
+@simulated
+async def test_rows_just_written_whole_are_read_back_without_milvus_for_a_second(world):
+    await world.upsert("a", row(1))
+    assert await read_back(world, 1) == ([row(1)], True)
+    await asyncio.sleep(0.1)
+    await world.upsert("a", row(2), row(3))
+    await world.update("a", {"id": 2, "x": 7})
+    await world.delete("a", 1)
+    assert await read_back(world, 2) == ([row(2, x=7)], False)
+    assert await read_back(world, 1) == ([], False)
+    await world.drained()
+    await world.update("a", {"id": 3, "x": 8})
+    assert await read_back(world, 3) == ([row(3, x=8)], True)
+    await asyncio.sleep(1)
+    await world.upsert("a", row(4))
+    assert await read_back(world, 4) == ([row(4)], True)
+
+
+@simulated
+async def test_a_read_back_that_milvus_has_refused_is_not_answered_without_it(world):
+    world.milvus.trouble = lambda call: call.method == "Query" and refusal(Code.NOT_LOADED)
+    for key in (1, 2):
+        await world.upsert("a", row(key))
+        with pytest.raises(InvalidRequest):
+            await read_back(world, key)

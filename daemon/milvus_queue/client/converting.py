@@ -36,7 +36,7 @@ def converted(value: Any, kind: kinds.Kind) -> Any:
             return {k: converted(v, kind.get(k, kinds.PLAIN)) for k, v in value.items()}
     elif hasattr(value, "tocoo"):
         return _sparse(value) if kind in (kinds.SPARSE, kinds.UNKNOWN) else value
-    elif isinstance(value, Iterable) and getattr(value, "ndim", 1):
+    elif isinstance(value, Iterable) and getattr(value, "ndim", None) != 0:
         if element := _element_of(kind):
             return [converted(item, element) for item in value]
     elif isinstance(value, datetime):

@@ -37,6 +37,7 @@ from milvus_queue.queue.mirror.mirrors import Mirrors
 from milvus_queue.queue.mirror.upkeep import Sources
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.client import ClientReads
+from milvus_queue.queue.reads.latest import LatestWrites
 from milvus_queue.queue.reads.overlay import Overlay
 from milvus_queue.queue.reads.serving import Reads
 from milvus_queue.queue.reads.snapshots import Snapshots
@@ -107,9 +108,10 @@ class Queue:
         workers = Workers("reads", _READ_THREADS * threads)
         self.snapshots = snapshots = Snapshots(ledger, link, owners, workers, live)
         self.overlay = overlay = Overlay(link, owners, snapshots, workers)
+        self.latest = latest = LatestWrites(ledger, link, catalog)
         self.mirrors = mirrors = Mirrors(Sources(ledger, link, catalog, owners, workers, live))
         self.serving = serving = Reads(
-            link, catalog, owners, waiting, snapshots, overlay, mirrors, self.reads, advice
+            link, catalog, owners, waiting, snapshots, overlay, latest, mirrors, self.reads, advice
         )
         self.client_reads = ClientReads(ledger, link, catalog, keeper, serving, self.reads, advice)
 

@@ -37,7 +37,10 @@ def status_of(queue: Queue) -> dict[str, Any]:
             "held_total": queue.room.total,
             "failed_for_outage": queue.holding.failed_for_outage,
         },
-        "reads": {"overlay": queue.overlay.answered, "mirror": queue.serving.from_mirror},
+        "reads": {
+            "overlay": queue.overlay.answered + queue.latest.answered,
+            "mirror": queue.serving.from_mirror,
+        },
         "mirrors": queue.mirrors.status(),
         "admission": {a.limiter.name: _limiter(a.limiter) for a in (queue.writes, queue.reads)},
     }

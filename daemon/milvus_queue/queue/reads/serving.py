@@ -1,6 +1,7 @@
 """Where a read gets its answer. Each way sees every write that was acknowledged before the read.
 
     Milvus   the collection's earlier writes    the read
+    there    have just replaced all its rows    is answered from those writes
     there    are delivered, or are about to be  goes to Milvus
     there    are held up, or slow               is answered by the overlay
     away                                        is answered by the mirror, if there is one
@@ -33,6 +34,7 @@ from milvus_queue.queue.mirror.mirrors import Mirrors
 from milvus_queue.queue.mirror.store import Damaged
 from milvus_queue.queue.owners import Owners
 from milvus_queue.queue.reads.away import unless_away
+from milvus_queue.queue.reads.latest import LatestWrites
 from milvus_queue.queue.reads.overlay import Ask, Overlay
 from milvus_queue.queue.reads.snapshots import Snapshots
 from milvus_queue.queue.reads.waiting import READ_WAIT_S, Waiting
@@ -71,13 +73,14 @@ class Reads:
         waiting: Waiting,
         snapshots: Snapshots,
         overlay: Overlay,
+        latest: LatestWrites,
         mirrors: Mirrors,
         admission: Admission,
         advice: Advice,
     ) -> None:
         self._link, self._catalog, self._owners, self._waiting = link, catalog, owners, waiting
         self._snapshots, self._overlay, self._mirrors = snapshots, overlay, mirrors
-        self._admission, self._advice = admission, advice
+        self._latest, self._admission, self._advice = latest, admission, advice
         self.from_mirror = 0
 
     async def serve(self, call: ReadCall) -> Served:
@@ -113,18 +116,28 @@ class Reads:
         if consistency.skips_wait(call.request):
             return await call.forward(None)
         await waiting.resolve(call.operation, name)
-        if self._owners.of(name).behind(seq) and not (call.opaque or self._owners.of(name).fault):
+        owner = self._owners.of(name)
+        if call.opaque or not owner.behind(seq):
+            return await self._after_delivery(call, deadline)
+        is_query = call.method == "Query"
+        may_ask = is_query and call.has_right()
+        if may_ask and (reply := self._latest.answer(owner, call.request, call.size)):
+            return reply
+        if not owner.fault:
             await waiting.delivery(
                 name, min(DELIVERY_WAIT_S, (deadline - now()) / 4), call.size, seq
             )
-        collection = None if call.opaque else self._catalog.known(name)
+        collection = self._catalog.known(name)
         if collection and self._owners.of(name).behind(seq):
             if call.method == "Search" and not collection.indexes:  # which name the metric
                 with suppress(Fault):
                     timeout_s = min(self._link.timeout_s, max(deadline - now(), 0.001))
                     collection = await self._catalog.refresh(collection.lane, timeout_s)
             return await self._without_waiting(call, collection, deadline)
-        return await self._after_delivery(call, deadline)
+        reply = await self._after_delivery(call, deadline)
+        if is_query:
+            self._latest.note(owner, reply)
+        return reply
 
     async def _after_delivery(self, call: ReadCall, deadline: float) -> bytes:
         await self._waiting.require_delivery(
