@@ -21,7 +21,7 @@ test-frameworks: .venv/.test .venv/frameworks/pymilvus26/.built .venv/frameworks
 	$(BIN)/pytest -n 4 -m frameworks --timeout 900 $(ARGS)
 
 soak: .venv/.test
-	$(BIN)/pytest -m 'soak and not full' --timeout 0 -s $(ARGS)
+	$(BIN)/pytest -n 3 -m 'soak and not full' --timeout 0 -rP $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

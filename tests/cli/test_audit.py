@@ -1,5 +1,7 @@
 """audit: it compares values, and exits 0 only when the history vouches for every row."""
 
+import shutil
+
 import pytest
 from pymilvus import DataType
 
@@ -118,3 +120,16 @@ def test_one_key_under_two_tenants_is_not_taken_for_a_fault(shared, name):
     assert findings(shared, name) == {"unknown": 1}
     shared.queue.upsert(name, memory("a", user="eve"))
     assert findings(shared, name, code=0) == {}
+
+
+def test_the_archive_of_a_lost_host_does_not_vouch_for_an_empty_collection(
+    own, shared, name, tmp_path
+):
+    shared.milvus.create(name)
+    for _ in range(5):  # so that the archive's numbers are beyond the new journal's
+        shared.deliver(name, memory("lost"))
+    archive = tmp_path / "archive"
+    archive.mkdir()
+    shutil.copy(shared.roll(), archive)
+    own.milvus.create(name)
+    assert own.json("audit", name, "--from", archive, code=1)["missing"] == ["lost"]

@@ -319,3 +319,42 @@ def test_a_selection_that_is_empty_or_unclear_is_refused(shared, name, words, co
     shared.deliver(shared.milvus.create(name), bob("a"))
     shared.run("erase", name, *words, "--yes", code=code)
     assert shared.milvus.rows(name) == [bob("a")]
+
+
+def test_a_filter_that_pruned_rows_of_others_may_need_is_left_until_their_archive_is_given(
+    own, name, tmp_path
+):
+    archive = tmp_path / "archive"
+    own.deliver(own.milvus.create(name), bob("pruned", status="draft"))
+    own.run("prune", "--older-than", "0", "--archive", archive)
+    own.queue.upsert(name, memory("hers", status="draft"))
+    own.queue.delete(name, filter='status == "draft"')
+    own.deliver(name, bob("kept"))
+    assert erase(own, name, "--ids", "hers", code=1)["filters_left"] == 1
+    assert erase(own, name, "--ids", "hers", "--archive", archive)["filters_left"] == 0
+    assert_whole(own, name, [bob("kept")], "--from", archive)
+
+
+def test_dead_letters_of_others_outlast_an_erasure(own, name, ada):
+    own.deliver(own.milvus.create(name), [ada.row("reused"), bob("unwanted", user="eve")])
+    own.queue.wait(own.queue.delete(name, ids=["reused"]))
+    own.run("pause")
+    own.queue.upsert(name, bob("reused"))
+    own.queue.delete(name, filter=f'user in ["{ada.user}", "eve"]')
+    with own.milvus.faults.fail(1100, method=("Upsert", "Delete")):
+        own.run("resume")
+        own.queue.flush()
+    assert erase(own, name, "--filter", ada.filter)["dead_rows"] == 0
+    assert ada.traces(own.daemon.dir) == []
+    own.run("dead", "retry", "--all")
+    own.queue.flush()
+    assert own.milvus.rows(name) == [bob("reused")]
+
+
+def test_a_dropped_collections_history_is_erased_once_it_is_created_again(shared, name, ada):
+    shared.deliver(shared.milvus.create(name), ada.row("a"))
+    shared.daemon.milvus_client().drop_collection(name)
+    refusal = shared.run("erase", name, "--filter", ada.filter, "--yes", code=65)
+    assert "create it again" in refusal.stderr
+    erase(shared, shared.milvus.create(name), "--filter", ada.filter)
+    assert ada.traces(shared.daemon.dir) == []

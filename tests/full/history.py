@@ -35,7 +35,8 @@ class Call(NamedTuple):
 
 
 class History:
-    def __init__(self, seed, with_updates):
+    def __init__(self, seed, with_updates, with_keyed_upserts):
+        self._with_keyed_upserts = with_keyed_upserts
         self._dice = random.Random(seed)
         self._weights = {self._upsert: 4, self._insert: 4, self._delete: 2, self._filter_delete: 1}
         if with_updates:
@@ -79,6 +80,8 @@ class History:
             self.stored[table][row["id"], home] = row
 
     def _upsert(self, table, keys, partition):
+        if table.keyed and not self._with_keyed_upserts:
+            return self._insert(table, keys, partition)
         rows = [self._row(key, self._dice.choice(TENANTS)) for key in keys]
         if table.keyed:
             self._remove(table, keys, "")
@@ -91,10 +94,11 @@ class History:
             holders = {x for x in TENANTS if (key, x) in self.stored[table]}
             # A tenant that inserts a shared key again gets a second copy, and which of the two
             # Milvus then reads is undefined.
-            if choices := [x for x in TENANTS if len(holders) < 2 or x not in holders]:
+            replaces = len(holders) < 2 and self._with_keyed_upserts
+            if choices := [x for x in TENANTS if replaces or x not in holders]:
                 rows.append(self._row(key, self._dice.choice(choices)))
         if not rows:
-            return self._upsert(table, keys, partition)
+            return self._delete(table, keys, partition)
         self._store(table, rows, partition)
         return "insert", {"data": rows}
 

@@ -91,7 +91,11 @@ class Mishaps:
             assert not self.writer_failed
             return self._counters()["delivered"] >= goal
 
-        wait_until(is_reached, 120, interval=0.2, what="the drain to make progress")
+        try:
+            wait_until(is_reached, 60, interval=0.2, what="the drain to make progress")
+        except AssertionError as error:
+            error.add_note(f"status: {self.daemon.status()}")
+            raise
 
     def _counters(self):
         return self.daemon.status()["counters"]
@@ -145,7 +149,7 @@ def assert_holds(server, history):
 def test_milvus_ends_up_as_if_each_write_was_applied_once_in_order(request, daemons, kind, seed):
     milvus = request.getfixturevalue(kind)
     create_tables(milvus)
-    history = History(seed, with_updates=milvus.has("partial_update"))
+    history = History(seed, milvus.has("partial_update"), milvus.has("partition_key_upsert"))
     with Proxy(milvus) as proxy, ThreadPoolExecutor(1) as thread:
         daemon = daemons(proxy, {"drain": {"timeout": f"{DRAIN_TIMEOUT_S}s"}}, port=True)
         clients = {}

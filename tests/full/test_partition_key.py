@@ -21,7 +21,8 @@ def test_tenants_that_insert_one_key_keep_a_row_each(full, sites, tenants):
     site = sites(full, port=True)
     port = site.daemon.milvus_client(token=full.token or "")
 
-    site.queue.wait(site.queue.insert(tenants, numbered(1, x=0, note="replaced")))
+    if full.has("partition_key_upsert"):
+        site.queue.wait(site.queue.insert(tenants, numbered(1, x=0, note="replaced")))
     site.queue.wait(site.queue.insert(tenants, numbered(1, x=0, note="delivered alone")))
     with site.outage():
         port.insert(tenants, numbered(1, x=1, note="through the port"))
@@ -30,6 +31,12 @@ def test_tenants_that_insert_one_key_keep_a_row_each(full, sites, tenants):
 
     expected = {0: ["delivered alone"], 1: ["through the port"], 2: ["in the same pass"]}
     assert (notes(full, tenants), full.count(tenants)) == (expected, 3)
+
+
+def test_each_inserted_row_is_found_by_a_filter_on_its_tenant(full, site, tenants):
+    rows = [numbered(key, x=key % 3, note=f"{key:02}") for key in range(30)]
+    site.queue.wait(site.queue.insert(tenants, rows))
+    assert notes(full, tenants) == {x: [row["note"] for row in rows[x::3]] for x in range(3)}
 
 
 @pytest.mark.parametrize("mishap", ["cut", "kill"])
@@ -52,6 +59,7 @@ def test_an_insert_that_is_sent_again_neither_removes_nor_repeats(full, sites, t
 
 
 def test_an_upsert_moves_the_row_as_it_does_directly(full, site, tenants):
+    full.needs("partition_key_upsert")
     with site.outage():
         for x in range(2):
             site.queue.insert(tenants, numbered(1, x=x, note="inserted"))

@@ -23,16 +23,16 @@ def test_v1_passes_through_and_v2_rows_outlast_an_outage(daemons, fulls, name):
         assert v2("upsert", data=[numbered(2)])["code"] == 0
         network.down()
         wait_until(lambda: daemon.status()["circuit"] != "closed")
-        assert v2("insert", data=[numbered(2**63 - 1, x=7)])["code"] == 0
+        assert v2("insert", data=[numbered(2**63 - 2, x=7)])["code"] == 0
         assert v2("delete", filter="id in [2]")["code"] == 0
         network.heal()
         found = v2("query", filter="id > 0", outputFields=["x"])
-        assert found["data"] == [{"id": 1, "x": 0}, {"id": 2**63 - 1, "x": 7}]
+        assert found["data"] == [{"id": 1, "x": 0}, {"id": 2**63 - 2, "x": 7}]
 
         daemon.wait_drained(60)
         wait_until(lambda: len(v1(direct, "query", filter="id > 0").json["data"]) == 2)
         for ask in (
-            lambda rest: v1(rest, "get", id=[1, 2**63 - 1]),
+            lambda rest: v1(rest, "get", id=[1, 2**63 - 2]),
             lambda rest: v1(rest, "search", vector=vector(1)),
             lambda rest: v1(rest, "query", filter="id >"),
             lambda rest: v1(rest, "insert", data=[{"id": 3}]),

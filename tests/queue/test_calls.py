@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from milvus_queue.core.errors import InvalidRequest, MilvusAway, Overloaded, QueueFull
 from milvus_queue.core.settings import Patterns
 from milvus_queue.queue import admission
-from tests.simulation.milvus import refusal
-from tests.simulation.setups import on_writes, outage
+from tests.simulation.milvus import Trouble, refusal
+from tests.simulation.setups import heal, on_writes, outage
 from tests.simulation.world import row, simulated
 from tests.support.model import Code
 
@@ -218,3 +218,16 @@ async def test_a_read_back_that_milvus_has_refused_is_not_answered_without_it(wo
         await world.upsert("a", row(key))
         with pytest.raises(InvalidRequest):
             await read_back(world, key)
+
+
+@simulated
+async def test_a_delete_by_filter_that_milvus_sits_on_is_journaled_before_its_deadline(world):
+    await world.upsert("a", row(1))
+    await world.drained()
+    on_writes(world, Trouble(delay_s=10, applied=False, answered=False))
+    began = world.now()
+    assert (await delete(world, "id > 0", timeout_s=3)).status.code == 0
+    assert world.now() - began < 3 and world.state.pending == 1
+    heal(world)
+    await world.drained()
+    assert world.rows("a") == []

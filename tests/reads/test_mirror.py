@@ -2,6 +2,7 @@
 
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import grpc
@@ -123,14 +124,14 @@ def test_dead_and_cleared_writes_are_not_in_it(rig, memories):
     assert keys(everything(rig, memories)) == "abcd"
 
 
-def test_after_a_write_of_unknown_outcome_it_answers_nothing_until_it_has_asked(rig, memories):
+def test_after_a_write_of_unknown_outcome_it_asks_for_the_rows_in_doubt(rig, memories):
     rig.milvus.faults.drop_reply(method=WRITES, times=1)
     with rig.milvus.faults.fail(1, method="Query"):
         rig.pause(False)
         rig.port.delete(memories, filter="text == 'about b'")
         rig.await_mirror(memories, "stale")
         rig.outage()
-        assert isinstance(everything(rig, memories), Degraded)
+        assert keys(everything(rig, memories)) == "ac"  # the delete is pending too
     rig.recover()
     rig.await_mirror(memories, rows=2)
 
@@ -218,3 +219,29 @@ def test_it_gives_its_disk_space_up_before_the_journal_runs_short(rigs, standin)
         ballast.unlink()
         rig.await_mirror("notes", rows=4)
         rig.daemon.stop()
+
+
+def test_a_delete_that_goes_unanswered_at_the_start_of_an_outage_stops_no_read(rig, memories):
+    with ThreadPoolExecutor() as threads:
+        with rig.milvus.faults.stall(method="Delete") as stalled:
+            deleting = threads.submit(rig.port.delete, memories, filter='id < "b"')
+            stalled.wait()
+            rig.outage()
+        deleting.result()
+    rig.await_mirror(memories, "stale")
+    assert keys(everything(rig, memories)) == keys(rig.queue.get(memories, [*"abc"])) == "bc"
+    rig.queue.ask(Call("clear", {"lane": memories}))  # now nobody can tell whether `a` is there
+    assert isinstance(everything(rig, memories), Degraded)
+    assert keys(rig.queue.get(memories, "b")) == "b"
+
+
+def test_a_delete_that_hangs_in_a_frozen_milvus_stops_no_read(rigs, standin, name):
+    rig = rigs(standin, [name], circuit={"failures": 1})
+    standin.admin.upsert(standin.create(name), memory("a"))
+    rig.queue.get(name, "a")
+    rig.await_mirror(name, rows=1)
+    rig.daemon.configure({"port": {"wait": "1m"}})
+    wait_until(lambda: rig.daemon.logs("the config file was applied"))
+    with ThreadPoolExecutor() as threads, standin.faults.freeze():
+        threads.submit(rig.port.delete, name, filter='id > "x"')
+        assert isinstance(rig.queue.get(name, "a"), Mirrored)

@@ -16,6 +16,7 @@ class Feature(NamedTuple):
 
 FEATURES = {
     "partition_key": Feature((2, 2, 9), in_lite=False),
+    "partition_key_upsert": Feature((2, 4, 0), in_lite=False),  # 2.3.5 hashes the wrong field
     "sparse_vectors": Feature((2, 4, 0), in_lite=True),
     "hybrid_search": Feature((2, 4, 0), in_lite=True),
     "like_anywhere": Feature((2, 4, 0), in_lite=True),  # before, `like` matched only prefixes

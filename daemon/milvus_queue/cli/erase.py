@@ -81,7 +81,7 @@ def erase(
     else:
         click.echo(f"{'Would erase' if dry_run else 'Erased'} {_summary(report)}.")
         _print_rest(report, archive)
-    sys.exit(1 if report["left"] or report["undecided"] else 0)
+    sys.exit(1 if report["left"] or report["undecided"] or report["filters_left"] else 0)
 
 
 def _carry_out(place: Place, erasure: Erasure, lane: str) -> dict[str, Any]:
@@ -119,6 +119,11 @@ def _print_rest(report: dict[str, Any], archive: Path | None) -> None:
         click.echo(
             f"Left {counted(report['undecided'], 'version')} in the history of which only Milvus "
             "could say whether the filter matches. Use plain comparisons, or --ids."
+        )
+    if report["filters_left"]:
+        click.echo(
+            f"Left {counted(report['filters_left'], 'delete')} whose filter quotes text that "
+            "others' pruned rows may hold. Give the archive, or erase by that text alone."
         )
     for first, last in report["gaps"]:
         again = "another --archive" if archive else "--archive"

@@ -30,6 +30,10 @@ class _Support(NamedTuple):
 
 
 class Feature(Enum):
+    # Milvus 2.3 had releases whose Upsert hashed the wrong field (milvus-io/milvus#30772).
+    PLACES_UPSERTS = _Support(
+        "upserting into the partition key's partition", (2, 4, 0), in_lite=True
+    )
     PARTIAL_UPDATE = _Support("an update or a partial upsert", (2, 6, 2), in_lite=True)
     NAMESPACES = _Support("a namespace", (2, 6, 2), in_lite=False)
     REFUSES_REPEATED_KEYS = _Support("refusing a key twice in one upsert", (2, 6, 8), in_lite=False)

@@ -8,6 +8,9 @@ Milvus is asked first, and each row goes by what is there:
     no                                                       sent as an Upsert
     yes                           no                         sent as an Insert
     yes                           yes                        not sent
+
+Some servers put an upserted row where a filter on its tenant does not look. There every key is taken
+for one that another tenant has, so an insert stays an Insert.
 """
 
 from collections import defaultdict
@@ -21,14 +24,20 @@ from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns, write_columns
 from milvus_queue.milvus.filters.literals import keys_filter, literal
 from milvus_queue.milvus.proto import Message, milvus
+from milvus_queue.milvus.server import Feature, Server
 
 _TERMS = 100  # in one filter; Milvus's parser recurses once for each
 
 
 class Tenants:
     def __init__(
-        self, collection: Collection, scope: Scope, ask: Callable[[writes.Call], Awaitable[Message]]
+        self,
+        collection: Collection,
+        server: Server,
+        scope: Scope,
+        ask: Callable[[writes.Call], Awaitable[Message]],
     ) -> None:
+        self._may_upsert = server.has(Feature.PLACES_UPSERTS)
         self._collection, self._scope, self._ask = collection, scope, ask
         self._key = collection.schema.key
 
@@ -42,7 +51,8 @@ class Tenants:
     async def sort(self, rows: list[Row]) -> tuple[list[Row], list[Row]]:
         """The rows to send as an Upsert, and those to send as an Insert."""
         key = self._key
-        shared = {row[key] for row in await self._stored(rows, "!=", [key])}
+        others = await self._stored(rows, "!=", [key]) if self._may_upsert else rows
+        shared = {row[key] for row in others}
         contested = [row for row in rows if row[key] in shared]
         own = {row[key]: row for row in await self._stored(contested, "==", ["*"])}
         return (

@@ -219,3 +219,24 @@ def test_strangers_are_held_for_milvus_to_judge_and_stall_nobody(guarded, sites,
         assert {guess.result() for guess in guesses} == {StatusCode.UNAUTHENTICATED}
     site.daemon.wait_drained()
     assert ids(guarded.rows(name)) == [0, 1, 2, 3]
+
+
+def test_pending_and_mirrored_rows_are_shown_only_to_callers_that_may_read(guarded, sites, name):
+    reader = account(guarded, name, *READING)
+    writer = Account(guarded, f"bob_{name}").grant(name, "Insert")
+    site = sites(settings=AT_ONCE | {"mirror": {"collections": [name]}})
+    ann, bob = site.port.client(token=reader.token), site.port.raw(token=writer.token)
+    ann.get(name, 0)
+    wait_until(lambda: site.daemon.status()["mirrors"].get(name, {}).get("state") == "ready", 60)
+    with site.paused(name):
+        site.client.upsert(name, numbered(1))
+        site.client.delete(name, filter='unset != "secret" and id < 0 or unset != 7 and id == 9')
+        with fails_with(StatusCode.PERMISSION_DENIED):
+            bob.call("Query", collection_name=name, expr="id >= 0")
+    site.daemon.wait_drained()
+    with site.outage():
+        assert ids(ann.search(name, [numbered(0)["vector"]])[0]) == [0, 1]
+        with degraded("has not been seen to hold Query"):
+            bob.call("Query", collection_name=name, expr="id >= 0")
+        with degraded("only Milvus can answer a HybridSearch"):
+            site.port.raw(token=reader.token).call("HybridSearch", collection_name=name)

@@ -12,6 +12,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from tests.support.accounts import Account
 from tests.support.daemon import Daemon
 from tests.support.raw import Raw
 from tests.support.rest import Rest, RestMock
@@ -211,3 +212,14 @@ def test_on_lite_the_daemon_serves_rows_itself_and_says_what_it_cannot(daemons, 
         url, body = f"{daemon.port_uri}/v2/vectordb/entities/get", {"collectionName": name, "id": 1}
         command = ["curl", "-sS", "--noproxy", "*", "--http2", url, "-d", json.dumps(body)]
         assert [row["tag"] for row in json.loads(subprocess.check_output(command))["data"]] == ["a"]
+
+
+def test_a_caller_that_may_write_but_not_describe_is_judged_by_milvus(rig, name):
+    bob = Account(rig.standin, f"bob_{name}")
+    rig.standin.admin.create_database(name)
+    rig.standin.admin.grant_privilege(f"r_bob_{name}", "Collection", "Insert", "*", db_name=name)
+    rig.standin.create("new", db=name)
+    reply = Rest(rig.daemon.port_uri, bob.token).post(
+        "entities/insert", dbName=name, collectionName="new", data=[memory("a")]
+    )
+    assert reply["code"] == 0

@@ -53,6 +53,8 @@ def search(model, database, request):
     collection = database.find(request.collection_name)
     params = pairs(request.search_params)
     copies = _matching(model, collection, request, request.dsl)
+    if "topk" not in params:
+        raise Refusal("topk not found in search_params")
     field = _searched_field(collection, params.get("anns_field"))
     metric = _metric(collection, field, params)
     window = _window(params["topk"], params)

@@ -24,9 +24,10 @@ from milvus_queue.listeners.rest.body import Body, Form, require
 from milvus_queue.listeners.rest.exchange import Exchange
 from milvus_queue.listeners.rest.replies import Refusal
 from milvus_queue.listeners.rest.values import Spelling
-from milvus_queue.milvus import proto
+from milvus_queue.milvus import privileges, proto
 from milvus_queue.milvus.catalog import Collection, lane_if_valid
 from milvus_queue.milvus.channel import Headers
+from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.milvus.fields.scalars import Integer
 from milvus_queue.milvus.http import HttpChannel, Request, Response
@@ -119,6 +120,9 @@ class RestApi:
             if link.server.lite or link.away:  # otherwise Milvus is the judge
                 raise
             refusal = Refusal(doubt.code, str(doubt))
+        except Fault as fault:
+            if not privileges.is_denial(fault):  # a caller may write what it may not describe
+                raise
         except Unsupported as what:
             if link.server.lite:
                 raise Refusal.no_rest(f"{_LITE} {what}") from None

@@ -45,7 +45,10 @@ class Access:
         return await self._rights.can_deliver(collection.lane, needed)
 
     def was_seen_to_hold(self, call: Call, lane: str) -> bool:
-        return self._rights.holds(call.authorization, call.method, lane)
+        right = (
+            "Search" if call.method == "HybridSearch" else call.method
+        )  # Milvus has one for both
+        return self._rights.holds(call.authorization, right, lane)
 
     def view(self, call: Call) -> offline.View | None:
         return self._rights.view(call.authorization)

@@ -6,6 +6,7 @@ no dead letter.
 """
 
 from functools import partial
+from math import inf
 
 from milvus_queue.core.errors import OutcomeUnknown, QueueError
 from milvus_queue.milvus import methods, mutations
@@ -40,9 +41,12 @@ class Attending:
         self._flights, self._relay, self._room = flights, relay, room
 
     async def in_its_turn(
-        self, call: Call, lane: str, decode: Decode, wait_s: float
+        self, call: Call, lane: str, decode: Decode, wait_s: float, *, repeatable: bool
     ) -> Answer | None:
-        """None, with nothing sent, if the collection is held or the turn does not come in time."""
+        """None, with nothing sent, if the collection is held or the turn does not come in time.
+
+        For a `repeatable` write, also if it was sent and the caller can wait no longer.
+        """
         attendant = Attendant(partial(self._send, call, lane))
         with self._room.place(lane, call.size), attendant:
             receipt = await self._intake.accept(self._submission(call, lane, decode, attendant))
@@ -54,7 +58,9 @@ class Attending:
             await self._owners.until(lambda: receipt.lane, decided, wait_s, urgent=True)
             if not attendant.taken:
                 return None
-            await attendant.answered.until(lambda: attendant.outcome)
+            answer_s = call.patience_s() if repeatable else inf
+            if not await attendant.answered.until(lambda: attendant.outcome, answer_s):
+                return None
         return _answer_of(attendant)
 
     async def now(self, call: Call, owner: Owner, decode: Decode) -> Answer:

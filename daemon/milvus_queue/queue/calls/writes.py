@@ -106,13 +106,15 @@ class Writes:
         self, call: Call, lane: str, *, fallback_is_safe: bool
     ) -> bytes | None:
         """`fallback_is_safe` if the door's verdict holds even though the write may have landed."""
+        repeatable = fallback_is_safe and not self._makes_keys(call, lane)
+        if not self._can_attend(lane):
+            return None
         try:
             wait_s = min(call.patience_s(), ATTEND_S)
-            return await self._attend(call, lane, wait_s) if self._can_attend(lane) else None
+            return await self._attend(call, lane, wait_s, repeatable=repeatable)
         except (MilvusAway, QueueFull, Overloaded):
             return None
         except Fault as fault:
-            repeatable = fallback_is_safe and not self._makes_keys(call, lane)
             if fault.transport and (fault.unapplied or repeatable):
                 return None
             raise
@@ -121,9 +123,13 @@ class Writes:
         collection = self._catalog.known(lane)
         return collection is not None and collection.schema.auto_id and call.method != "Delete"
 
-    async def _attend(self, call: Call, lane: str, wait_s: float) -> bytes | None:
+    async def _attend(
+        self, call: Call, lane: str, wait_s: float, *, repeatable: bool = False
+    ) -> bytes | None:
         await self._waiting.resolve(call.method, lane, for_history=True)
-        answer = await self._attending.in_its_turn(call, lane, partial(_for_history, call), wait_s)
+        answer = await self._attending.in_its_turn(
+            call, lane, partial(_for_history, call), wait_s, repeatable=repeatable
+        )
         if answer and answer.fault:
             self._intake.refusals.note(InvalidWrite.at(answer.fault.reason), lane)
         return answer.reply if answer else None

@@ -82,7 +82,7 @@ class Sender:
         return self._rows(Op.UPDATE, scope, rows, field_ops) if rows else None
 
     async def _insert(self, scope: Scope, rows: list[Row]) -> bool:
-        tenants, sent = Tenants(self.collection, scope, self.read), False
+        tenants, sent = Tenants(self.collection, self._link.server, scope, self.read), False
         for wave in tenants.waves(rows):
             try:
                 replacing, adding = await tenants.sort(wave)

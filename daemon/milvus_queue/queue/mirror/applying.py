@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from milvus_queue.core.ops import ITEMLESS_OPS, Key, Op, Write
+from milvus_queue.core.ops import DELETE_OPS, ITEMLESS_OPS, Key, Op, Write
 from milvus_queue.milvus.local.effects import Effects, Step
 from milvus_queue.milvus.local.rows import Inexact, Stored
 from milvus_queue.queue.mirror.store import Store
@@ -20,6 +20,8 @@ class Applier:
     def apply(self, seq: int, write: Write, *, in_doubt: bool, made_keys: list[Key] | None) -> None:
         """Raises `Inexact` if the rows that may have changed cannot even be named."""
         effects, doubts = self._effects, self._header.doubts
+        so_far = not doubts or self._header.only_deletes_in_doubt
+        self._header.only_deletes_in_doubt = so_far and write.op in DELETE_OPS
         if made_keys and write.op == Op.INSERT and len(made_keys) == len(write.items):
             key_field = effects.collection.schema.key
             for row, key in zip(write.items, made_keys, strict=True):

@@ -74,6 +74,7 @@ def _put(rows: list[Stored], missing: set[Key], tried: int, everywhere: bool, st
         doubts -= missing.union(stored.key for stored in rows)
     else:
         doubts |= missing  # deleted since the keys were listed, or moved to another partition
+        store.header.only_deletes_in_doubt &= not missing
 
 
 def _drop_other_keys(partition: str, after: Key | None, keys: list[Key], store: Store) -> None:

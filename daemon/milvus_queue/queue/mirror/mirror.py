@@ -1,4 +1,6 @@
-"""One collection's mirror, and the task that keeps it. It answers only when it is `ready`.
+"""One collection's mirror, and the task that keeps it.
+
+It answers when it is `ready`. When it is `stale` in known rows, it answers what they cannot change.
 
 state      means                                                  ends when
 checking   its files are being verified, after a start            they are; if damaged, it fills
@@ -76,8 +78,7 @@ class Mirror:
         self._wake.fire()
 
     async def caught_up(self, timeout_s: float) -> Replica | None:
-        """The replica, if it is exact by then and has every write that has settled."""
-
+        """The replica, if by then it has every settled write, and is exact but for its doubts."""
         sources = self._sources
 
         def is_decided() -> bool:
@@ -88,12 +89,11 @@ class Mirror:
             outdated = replica.collection is not sources.catalog.collections.get(self.lane)
             if replica.behind or outdated:
                 self._wake_up()
-            return not (
-                replica.behind or outdated or any(map(owner.abandoned, owner.lanes().values()))
-            )
+            cut_off = not owner.sending and any(map(owner.abandoned, owner.lanes().values()))
+            return not (replica.behind or outdated or cut_off)
 
         decided = await self._changed.until(is_decided, max(timeout_s, 0))
-        return self.replica if decided and self.state == "ready" else None
+        return self.replica if decided and self.replica and self.replica.whole else None
 
     async def save(self, timeout_s: float) -> None:
         if upkeep := self._upkeep:

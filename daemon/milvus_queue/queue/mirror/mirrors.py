@@ -136,7 +136,7 @@ class Mirrors:
         """Leave in the mirror's files no byte of a row that a settled write deleted or replaced."""
         if mirror := self.of(name):
             with suppress(Damaged):
-                if replica := await mirror.caught_up(_CATCH_UP_S):
+                if (replica := await mirror.caught_up(_CATCH_UP_S)) and replica.exact:
                     await replica.read(Store.scrub)
                     return
             await self._rebuild(mirror.lane)

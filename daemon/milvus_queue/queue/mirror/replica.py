@@ -54,7 +54,12 @@ class Replica:
 
     @property
     def exact(self) -> bool:
-        return self.header.complete and not (self.header.doubts or self.missed or self.damage)
+        return self.whole and not self.header.doubts
+
+    @property
+    def whole(self) -> bool:
+        """Whether every row is right, but for those that are in doubt."""
+        return self.header.complete and not (self.missed or self.damage)
 
     @property
     def tried(self) -> int:

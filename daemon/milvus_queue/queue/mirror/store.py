@@ -43,6 +43,7 @@ class Header(msgspec.Struct):
     copied_at: float | None = None  # when the latest whole copy from Milvus began
     complete: bool = False  # no change since then can have been missed, but to the `doubts`
     doubts: set[Key] = set()  # keys whose rows must be fetched from Milvus
+    only_deletes_in_doubt: bool = False  # so each of those rows is as it is here, or is gone
     rows: int = 0
     total: int = 0  # of the rows' checksums
 

@@ -87,7 +87,7 @@ class Reads:
         """Raises `MilvusAway`, `Overloaded`, and whatever `forward` and `ask` do."""
         link, deadline = self._link, now() + min(call.wait_s, READ_WAIT_S)
         mirror = self._mirrors.of(call.name)
-        if not mirror or call.opaque or consistency.is_strong(call.request):
+        if not mirror or consistency.is_strong(call.request):
             return Served(await self._with_milvus(call, deadline))
         try:
             return Served(await unless_away(link, partial(self._with_milvus, call, deadline)))
@@ -102,6 +102,8 @@ class Reads:
             return await self._from_mirror(call, mirror, deadline)
         except Damaged:
             raise self._degraded(call, "Its mirror is damaged, and will be built again.") from None
+        except answering.InDoubt:
+            raise self._degraded(call, "Its mirror is stale in rows that the read needs.") from None
         except Inexact as why:
             error = self._degraded(call, f"Its mirror cannot answer this read exactly: {why}.")
             error.worth_holding = False
@@ -181,6 +183,10 @@ class Reads:
                 return await overlay.merged(method, request, question, ask)
             except Inexact as why:
                 obstacle = str(why)
+        if not call.has_right():
+            obstacle = "see `milvus-queue status`"  # the true one may quote what is pending
+            if self._link.fault_in(decode_reply(method, reply := await ask(request))):
+                return reply
         try:
             return await self._after_delivery(call, deadline)
         except MilvusAway as away:
@@ -194,10 +200,12 @@ class Reads:
         while replica := await mirror.caught_up(deadline - now()):
             if not (collection := replica.collection).loaded:
                 raise self._degraded(call, "The collection is not loaded.")
+            if call.opaque:
+                raise Inexact("the daemon cannot read the request")
             async with self._admission.admit(call.size):
                 snapshot = await self._snapshots.take(collection)
                 # Nothing yields from here until the wait for the store, which serves in order.
-                if replica.exact and not replica.behind and self._snapshots.is_unsettled(snapshot):
+                if replica.whole and not replica.behind and self._snapshots.is_unsettled(snapshot):
                     age_s, server = mirror.age_s(), self._link.server
                     work = partial(answering.answer, call.method, call.request, snapshot, server)
                     reply = await replica.read(work)

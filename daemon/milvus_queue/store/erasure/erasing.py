@@ -52,6 +52,7 @@ class Erasure:
             "in_milvus": search.in_milvus,
             "versions": sum(map(len, plan.rows.values())),
             "filters": len(plan.quotes),
+            "filters_left": search.filters_left,
             "broken_files": [str(path) for path in self._broken],
             "left": sorted(search.left),
             "undecided": search.undecided,
@@ -109,8 +110,8 @@ class Erasure:
 
     def _drop_dead_rows(self) -> int:
         plan, dropped = self._plan, 0
-        # A delete by filter has one item.
-        rows = {seq: [0] for seq in plan.quotes} | {s: sorted(p) for s, p in plan.rows.items()}
+        # A dead delete by filter stays, with its quotations blanked: it may concern others too.
+        rows = {seq: sorted(places) for seq, places in plan.rows.items()}
         seqs = sorted({*rows, *plan.reasons})
         for start in range(0, len(seqs), _WRITES_IN_A_CALL):
             some = seqs[start : start + _WRITES_IN_A_CALL]

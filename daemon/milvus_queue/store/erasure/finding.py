@@ -8,6 +8,9 @@ A filter picks a key if Milvus's row, or any version of it in the history, match
                                                  present row was made from them by updates
     is one of several, and      all stay         nothing is erased
     only some of them match
+
+If Milvus has no row, and the key's last whole row in the history does not match, that row counts as
+the one in Milvus: it may be someone else's, dead or waiting for a refill.
 """
 
 import re
@@ -63,7 +66,9 @@ class Search:
         self.gaps = self._survey.gaps
         others = self._choose_keys()
         self._find_versions(others)
-        self.texts.find_quotes(plan, self._remaining_rows)
+        self.filters_left = self.texts.find_quotes(
+            plan, self._remaining_rows, has_gaps=bool(self.gaps)
+        )
         self.texts.find_reasons(plan, history.shelf)
 
     def _writes(self) -> Iterator[Written]:
@@ -91,7 +96,7 @@ class Search:
             stored.count(text)  # Milvus judges it alone, before the walk joins it to other terms
         matching = {key for page in stored.key_pages(text) for key in page} if text else set()
         keys = {*self._selection.ids, *self.plan.keys, *matching}
-        self._maybe = self._keys_in_history(keys) if text else set()
+        self._maybe, reused = self._keys_in_history(keys) if text else (set(), set())
         present = set()
         for row in stored.rows([*keys, *self._maybe]):
             present.add(key := row[self._schema.key])
@@ -99,16 +104,20 @@ class Search:
                 self.texts.add(row)
                 if self._schema.auto_id:
                     self._keyless.append(slim(self._schema, row))
-        others = present - matching if text else set()
+        others = (present | reused) - matching if text else set()
         self.left = self._shared([*matching])
         self.plan.keys = keys - others - self.left
         self.in_milvus = len(self.plan.keys & present)
         self._maybe -= present | keys
         return others
 
-    def _keys_in_history(self, keys: set[Key]) -> set[Key]:
-        """Adds those that match. Returns those with an update that may have made them match."""
-        text, maybe = self._selection.filter, set()
+    def _keys_in_history(self, keys: set[Key]) -> tuple[set[Key], set[Key]]:
+        """Adds those that match.
+
+        Returns those with an update that may have made them match, and those of `keys` that were
+        last written with a whole row which does not match.
+        """
+        text, maybe, reused = self._selection.filter, set(), set()
         whole, partial = (matcher(text, self._schema, partial=flag) for flag in (False, True))
         named = set(re.findall(r"\w+", text)) - {self._schema.key}
         for _, (_, key, (op, row, _)) in self._rows():
@@ -117,9 +126,12 @@ class Search:
             verdict = whole(row) if op in WHOLE_ROW_OPS else partial(row)
             if verdict:
                 keys.add(key)
+                reused.discard(key)
+            elif verdict is False and op in WHOLE_ROW_OPS and key in keys:
+                reused.add(key)
             elif verdict is None and op not in WHOLE_ROW_OPS and not named.isdisjoint(row):
                 maybe.add(key)
-        return maybe
+        return maybe, reused
 
     def _shared(self, keys: list[Key]) -> set[Key]:
         """Those with a second row that does not match: a delete by key would take both."""

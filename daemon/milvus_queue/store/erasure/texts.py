@@ -9,6 +9,7 @@ from milvus_queue.core import records
 from milvus_queue.core.ops import Row
 from milvus_queue.core.records import ERASED_REASON, Refusal
 from milvus_queue.core.state import letters_in
+from milvus_queue.milvus.filters.literals import STRING
 from milvus_queue.milvus.filters.quotes import BLANK, Quote, quotes_in
 from milvus_queue.milvus.schema import Schema
 from milvus_queue.store.erasure.plan import Plan
@@ -29,6 +30,8 @@ class Texts:
     def __init__(self, schema: Schema, filter: str) -> None:
         self._schema = schema
         self._named = {q.value if q.exact else q.value.strip("%") for q in quotes_in(filter)}
+        narrowed = re.search(r"\b(and|not)\b|&&|!", re.sub(STRING, "", filter), re.IGNORECASE)
+        self._selecting = set() if narrowed else {quote.value for quote in quotes_in(filter)}
         self._strings = set(self._named)
         self._filters: dict[int, str] = {}
         self._refusals: dict[int, Refusal] = {}
@@ -54,10 +57,13 @@ class Texts:
     def see_filter(self, seq: int, text: str) -> None:
         self._filters[seq] = text
 
-    def find_quotes(self, plan: Plan, remaining_rows: Callable[[], Iterator[Row]]) -> None:
-        """Plan to blank each string that only erased rows hold.
+    def find_quotes(
+        self, plan: Plan, remaining_rows: Callable[[], Iterator[Row]], *, has_gaps: bool
+    ) -> int:
+        """Plan to blank each string that only erased rows hold. Returns how many filters are left.
 
-        No other row matches such a string, so the filter then does to them just what it did.
+        No other row matches such a string, so the filter then does to them just what it did. If the
+        history has gaps, that is sure only of a string which by itself selects a row for erasure.
         """
         words = "\0".join(self._strings).casefold()
         suspects: dict[tuple[str, bool], list[tuple[int, int]]] = {}
@@ -75,8 +81,14 @@ class Texts:
                         del suspects[value, False], loose[value]
             if not suspects:
                 break
-        for seq, place in (where for found in suspects.values() for where in found):
-            plan.quotes.setdefault(seq, set()).add(place)
+        left = set()
+        for (value, _), found in suspects.items():
+            for seq, place in found:
+                if has_gaps and value not in self._selecting:
+                    left.add(seq)
+                else:
+                    plan.quotes.setdefault(seq, set()).add(place)
+        return len(left)
 
     def _is_suspect(self, quote: Quote, words: str) -> bool:
         defaults = (field.default for field in self._schema.fields.values())

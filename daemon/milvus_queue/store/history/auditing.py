@@ -96,6 +96,8 @@ class Audit:
 
     def _from_history(self) -> Iterator[Event]:
         survey = Survey(self._history)
+        if not self._history.directory:  # another journal's archive, with numbers of its own
+            self._began = survey.end
         whole = [w for w in survey.wipes(self._stored.names) if scope_of(w.decoded()) == Scope()]
         self._emptied = max((w.record.seq for w in whole if w.record.seq < self._began), default=0)
         gaps = [gap for gap in survey.gaps if gap.last > self._emptied]

@@ -26,7 +26,13 @@ _REPLY_BYTES = 32 << 20
 
 class Stored:
     def __init__(self, daemon: Daemon, collection: str) -> None:
-        described = daemon.ask("describe", lane=collection)
+        try:
+            described = daemon.ask("describe", lane=collection)
+        except InvalidRequest as error:
+            raise InvalidRequest(
+                f"{error}. If it was dropped, create it again, empty and with the same fields: "
+                "its history cannot be read without them"
+            ) from None
         reply = proto.milvus.DescribeCollectionResponse.FromString(described["described"])
         self._daemon, self.schema = daemon, Schema(reply)
         self.lane: str = described["lane"]
