@@ -96,10 +96,12 @@ def works():
                 "a pymilvus script": partial(_load, suffix, False),
             },
             [Target("rows/s", 1)],
+            slow=True,
         )
     yield Work(
         "trace-erase",
         f"trace and erase on a history of {HISTORY_ROWS:,} rows",
         {OURS: _history, "the target": lambda: {"s trace": 5}},
         [Target("s trace", 1)],
+        slow=True,
     )

@@ -56,19 +56,26 @@ def _filled_lite(count):
         yield milvus
 
 
-def _mirrored(count):
-    with _filled_lite(count) as milvus:
+def _mirrored(count, *, copied):
+    """Unless `copied` from Lite, which is too slow for many rows, it fills as rows are written."""
+    with _filled_lite(count) if copied else servers.sink() as milvus:
         milvus.create("other", rows.schema())
         with servers.daemon(milvus, port=True) as daemon:
             results, client, before = {}, daemon.milvus_client(), daemon.rss_anon()
             daemon.cli("pause", "other")
 
-            def ready():
-                return daemon.status()["mirrors"].get(COLLECTION, {}).get("state") == "ready"
+            def ready(held=count):
+                found = daemon.status()["mirrors"].get(COLLECTION, {})
+                return (found.get("state"), found.get("rows")) == ("ready", held)
 
             started = time.perf_counter()
             with longest_write(daemon, results, "ms longest write, filling"):
                 daemon.configure({"mirror": {"collections": [COLLECTION]}})
+                if not copied:
+                    wait_until(partial(ready, 0), LONG_S)
+                    queue = daemon.client(timeout=LONG_S)
+                    for batch in _batches(count):
+                        queue.wait(queue.upsert(COLLECTION, batch))
                 wait_until(ready, LONG_S, interval=0.2)
             results["s to fill"] = time.perf_counter() - started
             milvus.kill()
@@ -88,7 +95,7 @@ def _mirrored(count):
 
 def _direct():
     with _filled_lite(SMALL) as milvus:
-        return {name: _search_ms(milvus.admin, text, 5) for name, text in FILTERS.items()}
+        return {name: _search_ms(milvus.admin, text, 3) for name, text in FILTERS.items()}
 
 
 def _pending(count):
@@ -104,18 +111,25 @@ def works():
     yield Work(
         "mirror",
         f"A search of {SMALL:,} rows with Milvus away",
-        {OURS: partial(_mirrored, SMALL), DIRECT: _direct, "the target": lambda: limits},
+        {
+            OURS: partial(_mirrored, SMALL, copied=True),
+            DIRECT: _direct,
+            "the target": lambda: limits,
+        },
         [*(Target(name, 20) for name in FILTERS), *(Target(name, 1) for name in limits)],
+        slow=True,
     )
     yield Work(
         "mirror-large",
         f"A mirror of {LARGE:,} rows",
-        {OURS: partial(_mirrored, LARGE), "the target": lambda: limits},
+        {OURS: partial(_mirrored, LARGE, copied=False), "the target": lambda: limits},
         [Target(name, 1) for name in limits],
+        slow=True,
     )
     yield Work(
         "overlay",
         f"A search of {SMALL:,} rows with 1,000 more pending",
         {OURS: partial(_pending, 1000), "nothing pending": partial(_pending, 0)},
         [Target("ms", 0.5)],
+        slow=True,
     )

@@ -24,9 +24,10 @@ class Work:
     contenders: dict  # name: a function that runs one round and returns {measure: value}
     targets: list = field(default_factory=list)
     results: dict = field(default_factory=dict)
+    slow: bool = False  # so it runs one round only
 
     def run(self, rounds):
-        for number in range(rounds):
+        for number in range(1 if self.slow else rounds):
             for name in list(self.contenders)[:: -1 if number % 2 else 1]:
                 os.sync()  # so that nobody pays for the last contender's dirty pages
                 for measure, value in self.contenders[name]().items():

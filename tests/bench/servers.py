@@ -27,7 +27,7 @@ def _process(command, is_ready):
         process = Process([str(word).format(directory) for word in command], directory / "log")
         try:
             process.wait_ready(lambda: is_ready(directory), 60)
-            yield directory
+            yield directory, process
         finally:
             process.end()
 
@@ -36,9 +36,12 @@ def _process(command, is_ready):
 def sink():
     port = free_port()
     with (
-        _process([sys.executable, "-m", "tests.bench.sink", port], lambda _: is_listening(port)),
+        _process(
+            [sys.executable, "-m", "tests.bench.sink", port], lambda _: is_listening(port)
+        ) as (_, process),
         Server(f"http://{HOST}:{port}") as server,
     ):
+        server.kill = process.end
         server.create(rows.COLLECTION, rows.schema())
         yield server
 
@@ -86,7 +89,7 @@ def redis(prefix=()):
         "--auto-aof-rewrite-percentage",
         0,
     ]
-    with _process(command, lambda directory: (directory / "redis.sock").exists()) as directory:
+    with _process(command, lambda directory: (directory / "redis.sock").exists()) as (directory, _):
         yield writers.redis, directory / "redis.sock"
 
 

@@ -147,5 +147,6 @@ def works():
         "collections",
         "Draining one row from each of many collections",
         {f"{count:,} collections": partial(_collections, count) for count in (1000, 10_000)},
+        slow=True,
     )
     yield Work("held", f"{HELD:,} held calls are served after an outage", {OURS: _held})

@@ -148,9 +148,9 @@ def works():
         "AsyncClient, 32 tasks": partial(_writes, _tasks),
         "updates, into Lite": _updates,
     }
-    yield Work("shapes", "One process, until delivered", shapes)
+    yield Work("shapes", "One process, until delivered", shapes, slow=True)
     sized = {f"{size:,} rows": partial(_commands, size) for size in SIZES}
-    yield Work("commands", "Commands, as whole processes", sized)
+    yield Work("commands", "Commands, as whole processes", sized, slow=True)
     contenders = {OURS: partial(_ids, True), "pymilvus's iterator": partial(_ids, False)}
     yield Work(
         "ids",

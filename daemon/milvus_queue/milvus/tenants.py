@@ -9,8 +9,8 @@ Milvus is asked first, and each row goes by what is there:
     yes                           no                         sent as an Insert
     yes                           yes                        not sent
 
-Some servers put an upserted row where a filter on its tenant does not look. There every key is taken
-for one that another tenant has, so an insert stays an Insert.
+Some servers put an upserted row where a filter on its tenant does not look. There each key is
+taken for one that another tenant has, so an insert stays an Insert.
 """
 
 from collections import defaultdict

@@ -230,9 +230,10 @@ def test_pending_and_mirrored_rows_are_shown_only_to_callers_that_may_read(guard
     wait_until(lambda: site.daemon.status()["mirrors"].get(name, {}).get("state") == "ready", 60)
     with site.paused(name):
         site.client.upsert(name, numbered(1))
-        site.client.delete(name, filter='unset != "secret" and id < 0 or unset != 7 and id == 9')
-        with fails_with(StatusCode.PERMISSION_DENIED):
-            bob.call("Query", collection_name=name, expr="id >= 0")
+        cannot_be_merged = [{"key": "iterator", "value": "true"}]
+        for options in ([], cannot_be_merged):
+            with fails_with(StatusCode.PERMISSION_DENIED):
+                bob.call("Query", collection_name=name, expr="id >= 0", query_params=options)
     site.daemon.wait_drained()
     with site.outage():
         assert ids(ann.search(name, [numbered(0)["vector"]])[0]) == [0, 1]
