@@ -235,9 +235,10 @@ def test_pending_and_mirrored_rows_are_shown_only_to_callers_that_may_read(guard
             with fails_with(StatusCode.PERMISSION_DENIED):
                 bob.call("Query", collection_name=name, expr="id >= 0", query_params=options)
     site.daemon.wait_drained()
+    may_be_stale = {"collection_name": name, "use_default_consistency": True}
     with site.outage():
         assert ids(ann.search(name, [numbered(0)["vector"]])[0]) == [0, 1]
         with degraded("has not been seen to hold Query"):
-            bob.call("Query", collection_name=name, expr="id >= 0")
+            bob.call("Query", expr="id >= 0", **may_be_stale)
         with degraded("only Milvus can answer a HybridSearch"):
-            site.port.raw(token=reader.token).call("HybridSearch", collection_name=name)
+            site.port.raw(token=reader.token).call("HybridSearch", **may_be_stale)

@@ -71,6 +71,8 @@ class Changes:
         """Deliver these collections' pending writes, keep new writes out, and take the turns."""
         # Writes to a collection that does not exist cannot be waited for.
         present = [lane for lane in lanes if not self._owners.of(lane).missing]
+        if call.method in _AS_WRITES and present:
+            await self._waiting.resolve(call.method, present[0], for_history=True)
         await self._catch_up(call, present)  # most of the backlog, before any writer has to wait
         async with self._owners.gates_closed(lanes), AsyncExitStack() as turns:
             await self._committer.settle()

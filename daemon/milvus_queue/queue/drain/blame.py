@@ -101,20 +101,31 @@ class Blame:
 
         No earlier pending write may name the row's key, since that write would meet the row early.
         """
-        named, tries = set(self._run.fold.actions), 0
+        named, tries, past_a_filter = set(self._run.fold.actions), 0, False
         for seq in self._reader.later(self._run.seqs[-1]):
             write, alone = await self._reader.sound_write(seq), Fold()
             if not write or write.op == Op.FILTER_DELETE:
+                past_a_filter = True  # an attended write may be one too
                 continue
             self._reader.fold_into(alone, seq, write, 0)
             for action in alone.actions.values():
                 if action.op == Op.UPSERT and action.key not in named:
+                    if past_a_filter and await self._could_mislead_a_filter(action):
+                        continue
                     if await self._lands(action):
                         return True
                     if (tries := tries + 1) == _CANDIDATES:
                         return False
             named.update(alone.actions)
         return False
+
+    async def _could_mislead_a_filter(self, action: Action) -> bool:
+        """A filter that matches a key's row in one partition deletes the key from the others too.
+
+        Sending the row again would mend only its own partition.
+        """
+        everywhere = Scope("", action.scope.namespace)
+        return bool(action.scope.partition and await self._sender.find(everywhere, [action.key]))
 
     async def _lands(self, action: Action) -> bool:
         try:

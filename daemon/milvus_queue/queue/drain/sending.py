@@ -1,6 +1,7 @@
 """The calls of one pass to Milvus. Every failure is raised as a `Fault`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from milvus_queue.core.fold import Action
 from milvus_queue.core.ops import Op, Row, Write
@@ -45,8 +46,8 @@ class Sender:
             return None
         return self._rows(op, scope, [action.row for action in batch])
 
-    def build_delete(self, scope: Scope, keys: list[object]) -> Call:
-        text = keys_filter(self.collection.schema.key, keys)  # type: ignore[arg-type]
+    def build_delete(self, scope: Scope, keys: list[Any]) -> Call:
+        text = keys_filter(self.collection.schema.key, keys)
         return writes.delete_call(self.collection, scope, text)
 
     async def build_once(self, once: list[Write]) -> Call | None:
@@ -74,12 +75,16 @@ class Sender:
         self, scope: Scope, rows: list[Row], field_ops: dict[str, str] | None = None
     ) -> Call | None:
         """Milvus would insert, or refuse, an update of an unknown key, so those are left out."""
-        collection, key = self.collection, self.collection.schema.key
-        text = keys_filter(key, [row[key] for row in rows])
-        reply = await self.read(writes.query_call(collection, scope, text, [key]))
-        found = set(writes.found_keys(collection, reply))
+        key = self.collection.schema.key
+        found = await self.find(scope, [row[key] for row in rows])
         rows = [row for row in rows if row[key] in found]
         return self._rows(Op.UPDATE, scope, rows, field_ops) if rows else None
+
+    async def find(self, scope: Scope, keys: list[Any]) -> set[Any]:
+        """Those of `keys` that Milvus holds."""
+        collection, key = self.collection, self.collection.schema.key
+        reply = await self.read(writes.query_call(collection, scope, keys_filter(key, keys), [key]))
+        return set(writes.found_keys(collection, reply))
 
     async def _insert(self, scope: Scope, rows: list[Row]) -> bool:
         tenants, sent = Tenants(self.collection, self._link.server, scope, self.read), False
