@@ -12,7 +12,6 @@ from tests.bench import (
     operating,
     port,
     reading,
-    report,
     restarting,
     sharing,
     wide,
@@ -24,19 +23,14 @@ PARTS = accepting, delivering, restarting, port, listener, sharing, reading, ope
 @click.command()
 @click.argument("names", nargs=-1)
 @click.option("--rounds", default=3, show_default=True)
-@click.option("--chart", type=click.Path(), help="Draw the ratios into this SVG file.")
-def main(names, rounds, chart):
+def main(names, rounds):
     """Run the works with these NAMES, or all of them. Figures are median (least-most)."""
     logging.disable()  # pymilvus logs a traceback for each degraded read
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
-    done = []
     for work in chain(*(part.works() for part in PARTS)):
         if not names or work.name in names:
             work.run(rounds)
             work.print()
-            done.append(work)
-    if chart:
-        report.chart(done, chart)
 
 
 if __name__ == "__main__":

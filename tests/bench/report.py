@@ -67,25 +67,3 @@ def _cell(measure, values):
         for value in (median(values), min(values), max(values))
     )
     return f"{middle} {measure}" + (f" ({least}-{most})" if least != most else "")
-
-
-def chart(works, path):
-    from matplotlib import pyplot, rcParams
-
-    rcParams["svg.fonttype"] = "none"
-    bars = [
-        (f"{work.title}\n{target.measure}, against {best}", ratio, target.ratio)
-        for work in works
-        for target in work.targets[:1]
-        for ratio, best in [work.ratio(target)]
-        if target.ratio > 1
-    ][::-1]
-    labels, ratios, goals = zip(*bars, strict=True)
-    figure, axes = pyplot.subplots(figsize=(9, 0.55 * len(bars) + 1), layout="constrained")
-    axes.bar_label(axes.barh(labels, ratios, 0.6, color="#7fb2dd"), fmt=" %.1fx", padding=4)
-    axes.plot(goals, labels, "k|", markersize=22, label="target")
-    axes.set(xlabel="times better than the peer named", xlim=(0, max(ratios) * 1.15))
-    axes.tick_params(labelsize=8)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})

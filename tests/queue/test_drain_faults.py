@@ -230,6 +230,20 @@ async def test_a_good_row_behind_a_bad_one_lands_within_ten_seconds(world, code,
     assert (world.fate(bad), keys_in(world, "a")) == ("dead", [2])
 
 
+@simulated
+async def test_a_control_never_makes_an_earlier_filter_delete_another_partitions_row(world):
+    world.create("split", partitions=["p"])
+    await world.upsert("split", row(2, x=0))
+    await world.drained()
+    refuse_bad_rows(world, Code.UNTYPED)
+    await world.upsert("split", row(1, text=BAD))
+    await world.delete_where("split", "x == 7")
+    await world.upsert("split", row(2, x=7), row(3), partition="p")
+    await world.drained(within_s=10)
+    assert world.rows("split", "_default") == [row(2, x=0)]
+    assert world.rows("split", "p") == [row(2, x=7), row(3)]
+
+
 @pytest.mark.parametrize("code", UNEXPLAINED)
 @simulated
 async def test_a_filter_that_milvus_keeps_refusing_is_dead_within_ten_seconds(world, code):
