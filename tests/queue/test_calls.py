@@ -6,9 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from milvus_queue.core.errors import InvalidRequest, MilvusAway, Overloaded, QueueFull
+from milvus_queue.core.ops import Op
 from milvus_queue.core.settings import Patterns
 from milvus_queue.queue import admission
 from tests.simulation.milvus import Trouble, refusal
+from tests.simulation.oracle import ATTEND
 from tests.simulation.setups import heal, on_writes, outage
 from tests.simulation.world import row, simulated
 from tests.support.model import Code
@@ -231,3 +233,17 @@ async def test_a_delete_by_filter_that_milvus_sits_on_is_journaled_before_its_de
     heal(world)
     await world.drained()
     assert world.rows("a") == []
+
+
+@pytest.mark.parametrize("code", [Code.QUOTA, Code.INTERNAL])
+@simulated
+async def test_a_truncate_is_in_the_history_though_its_collection_was_hard_to_look_up(world, code):
+    world.create("new")
+    until = world.now() + 1
+    world.milvus.trouble = lambda call: (
+        call.method == "DescribeCollection" and world.now() < until and refusal(code)
+    )
+    assert not (await world.call("TruncateCollection", collection_name="new")).status.code
+    assert [head[1:3] for _, head in world.disk.heads() if head[0] == ATTEND] == [
+        ("new", Op.TRUNCATE)
+    ]

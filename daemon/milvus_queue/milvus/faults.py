@@ -11,6 +11,7 @@ from milvus_queue.milvus.proto import Message
 NOT_FOUND = frozenset({100, 800})  # no such collection; no such database
 NOT_LOADED = frozenset({101, 103, 201})
 NO_PARTITION = 200
+INTERNAL = 5
 RATE_LIMIT = 8
 RECOVERING = frozenset({1, 2, 103, 106, *range(500, 508), *range(901, 907)})  # after a restart
 FORBIDDEN = frozenset({1400, 1401, StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED})

@@ -46,7 +46,9 @@ class Waiting:
         except Fault as fault:
             # After any other refusal the call goes on, and gets Milvus's own word for it.
             final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
-            passing = for_history and fault.outcome == Outcome.NOT_NOW
+            passing = for_history and (
+                fault.outcome == Outcome.NOT_NOW or fault.code == faults.INTERNAL
+            )
             if fault.transport or ((passing or self._owners.has_strangers()) and not final):
                 why = None if self._link.away else f"Milvus gave no result ({fault.reason[:200]})."
                 raise self._advice.degraded(operation, name, why) from None
