@@ -134,6 +134,7 @@ def states_after(seen, writes, collection, key, was_settled):
     """What a read may find once write `seen` is acknowledged, likeliest first.
 
     It may see a write that dies later, but none that `was_settled` as dead when it began.
+    It need not see an attended write whose caller was still waiting.
     """
     for last in (seen, *(write.seq for write in writes if write.seq > seen)):
         yield from _states([w for w in writes if w.seq <= last], collection, key, repeats=False)
@@ -151,7 +152,8 @@ def _states(writes, collection, key, repeats, certain_until=inf, was_settled=lam
     ]
     states, unsure = {()}, []
     for number, (write, place, item) in enumerate(steps):
-        if write.outcome != "settled" or write.in_doubt or write.seq > certain_until:
+        awaited = write.attended and not was_settled(write.seq)
+        if write.outcome != "settled" or write.in_doubt or write.seq > certain_until or awaited:
             states |= _after(states, write, item)
             # A run that is given up, or not finished, may have stopped part-way into a repeat.
             unsure = [*unsure, (write, item)] if repeats and not write.once else []

@@ -100,17 +100,18 @@ class Passes:
             if fault := await self._flights.attend(owner, lane.seqs[0], attendant):
                 raise fault
             return bool(lane.seqs)
+        first_rows = lane.sizes[0]  # the lane can be cleared while Milvus is asked
         try:
             trusted = self._as_the_door_saw_it(owner, lane.seqs[0])
             collection = trusted or await self._owners.describe(owner.lane, self._link.timeout_s)
-            if owner.lanes().keys() != {owner.lane} or owner.paused:
-                return True  # an alias has come to light, which the next pass must allow for
+            if owner.lanes().keys() != {owner.lane} or owner.paused or not lane.seqs:
+                return True  # such as an alias come to light, which the next pass must allow for
             progress.begin((lane.seqs[0], collection.id, self._link.returns))
             reader = RunReader(self._ledger, self._link, collection, lane, recheck=progress.recheck)
             once_bytes = progress.batch_bytes if lane.seqs[0] > progress.apart_until else 0
             run = await reader.read(last=progress.ends_at, once_bytes=once_bytes)
         except Fault as fault:
-            await self._flights.keep(owner, lane.sizes[0])
+            await self._flights.keep(owner, first_rows)
             raise fault.harmless() from None
         if not run.seqs:
             return True
