@@ -9,7 +9,7 @@ from milvus_queue.core.errors import InvalidRequest, MilvusAway, Overloaded, Que
 from milvus_queue.core.ops import Op
 from milvus_queue.core.settings import Patterns
 from milvus_queue.queue import admission
-from tests.simulation.milvus import Trouble, refusal
+from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
 from tests.simulation.oracle import ATTEND
 from tests.simulation.setups import heal, on_writes, outage
 from tests.simulation.world import row, simulated
@@ -247,3 +247,14 @@ async def test_a_truncate_is_in_the_history_though_its_collection_was_hard_to_lo
     assert [head[1:3] for _, head in world.disk.heads() if head[0] == ATTEND] == [
         ("new", Op.TRUNCATE)
     ]
+
+
+@simulated
+async def test_a_read_sees_a_filter_delete_whose_reply_was_lost(world):
+    await world.upsert("a", row(1, x=7))
+    await world.drained()
+    on_writes(world, LOST_REPLY)
+    await world.delete_where("a", "x == 7")
+    await world.until(lambda: not world.rows("a"))
+    for _ in range(20):
+        assert await world.query("a", "id == 1") == []

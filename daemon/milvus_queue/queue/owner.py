@@ -249,6 +249,11 @@ class Owner:
         """Said before the pass's end is recorded, since a read may go ahead at that moment."""
         self.delivered, self._found_held_at = Delivered(timestamp, now()), inf
 
+    def allow_for_unanswered(self) -> None:
+        """Have reads see any write that was sent and has had no reply, and so has no timestamp."""
+        if any(lane.seqs and lane.tried >= lane.seqs[0] for lane in self.lanes().values()):
+            self.delivered = Delivered(0, now())
+
     def pass_began(self) -> None:
         # An agent that has just read after a write is likely to read after its next one too.
         self.awaited, self.hurried, self._due_at = self.hurried, self.callers > 0, -inf

@@ -103,10 +103,11 @@ class Overlay:
             if len(matched) > MAX_KEYS or (
                 partition and not self._link.server.dialect.has_one_key_space
             ):
-                await self._rows(
-                    fetcher, matched
-                )  # which makes sure that no key has a row elsewhere
+                await self._rows(fetcher, matched)  # makes sure that no key has a row elsewhere
             keys.update(matched)
+        if texts:
+            # A delete that has already landed matched nothing here, so the read must see it too.
+            self._owners.of(fetcher.collection.lane).allow_for_unanswered()
         if len(keys) > MAX_KEYS:
             raise _too_many()
         return keys
