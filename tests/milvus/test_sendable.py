@@ -129,10 +129,9 @@ SERVER = Server("2.6.17")
 def calls_for(collection, write):
     """The sender's calls. Unless a write is sent once, rows with other fields go apart."""
     op, scope, schema = Op(write.op), collection.scope(write), collection.schema
-    if op == Op.FILTER_DELETE:
-        return [writes.delete_call(collection, scope, write.items[0])]
-    if op == Op.DELETE:
-        return [writes.delete_call(collection, scope, keys_filter(schema.key, write.items))]
+    if op in (Op.DELETE, Op.FILTER_DELETE):
+        text = keys_filter(schema.key, write.items) if op == Op.DELETE else write.items[0]
+        return [writes.delete_call(collection, scope, SERVER.dialect.spell(text))]
     apart = op in (Op.UPDATE, Op.PARTIAL_UPSERT) and not is_once(schema, write)
     batches = [[row] for row in write.items] if apart else [write.items]
     return [

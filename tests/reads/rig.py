@@ -55,7 +55,8 @@ class Rig:
     def outage(self):
         self.proxy.down()
         self.queue.get("anything", "a")  # fails, which makes the daemon probe at once
-        wait_until(lambda: not self.daemon.status()["milvus"]["up"], 30)
+        # Until the circuit opens, a write may still be sent, and be left in doubt.
+        wait_until(lambda: self.daemon.status()["circuit"] != "closed", 30)
 
     def recover(self):
         self.proxy.heal()
