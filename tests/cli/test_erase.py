@@ -18,6 +18,13 @@ from tests.support.samples import memories_schema, memory, numbered_schema, vect
 from tests.support.waiting import wait_until
 
 
+def contents(path):
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:  # such as SQLite's journal, which lasts for one transaction
+        return b""
+
+
 class Person:
     """Every byte of this person's rows is unlike any other test's."""
 
@@ -32,7 +39,7 @@ class Person:
     def traces(self, *folders):
         needles = [self.user.encode(), self.secret.encode(), struct.pack("<4f", *self.vector)]
         paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-        return sorted(p.name for p in paths if any(map(p.read_bytes().__contains__, needles)))
+        return sorted(p.name for p in paths if any(map(contents(p).__contains__, needles)))
 
 
 @pytest.fixture
