@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WHEEL := .venv/wheel
+QUIETLY := --quiet --disable-pip-version-check
 
-.PHONY: run test test-full test-frameworks lint soak bench demo
+.PHONY: run test test-wheel test-full test-frameworks lint soak bench demo
 
 run: .venv/.base
 	@exec $(BIN)/milvus-queue serve $(ARGS)
@@ -11,6 +13,13 @@ demo: .venv/.base
 
 test: .venv/.test
 	$(BIN)/pytest -n 3 $(ARGS)
+
+# The main job, on the product as `pip` installs it: from a wheel, with no optional dependency.
+test-wheel: | $(BIN)/python
+	$(PYTHON) -m venv --clear $(WHEEL)
+	$(WHEEL)/bin/pip wheel $(QUIETLY) --no-deps --wheel-dir $(WHEEL)/dist .
+	$(WHEEL)/bin/pip install $(QUIETLY) $(WHEEL)/dist/*.whl cryptography pytest pytest-timeout
+	$(WHEEL)/bin/pytest tests/test_main_job.py -k lite
 
 # Its workers share one server: the one at MILVUS_URI, or else one that lasts as long as the run.
 test-full: .venv/.test
@@ -37,11 +46,11 @@ $(BIN)/python:
 
 # One stamp for each group of dependencies, so that a target installs only what it needs.
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e '.$(if $(filter base,$*),,[$*])'
+	$(BIN)/python -m pip install $(QUIETLY) -e '.$(if $(filter base,$*),,[$*])'
 	@touch $@
 
 # The frameworks pin different releases of pymilvus, so each release has an environment of its own.
 .venv/frameworks/%/.built: tests/frameworks/environments/%.txt | $(BIN)/python
 	$(PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	$(@D)/bin/python -m pip install $(QUIETLY) -r $<
 	@touch $@

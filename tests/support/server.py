@@ -12,8 +12,8 @@ server.raw(**options)                    # a new `Raw`, closed at teardown
 
 from contextlib import ExitStack
 from functools import cached_property
+from unittest import SkipTest
 
-import pytest
 from pymilvus import CollectionSchema, DataType, MilvusClient
 
 from tests.support import features, samples
@@ -64,7 +64,8 @@ class Server:
 
     def needs(self, *wanted):
         if lacking := [feature for feature in wanted if not self.has(feature)]:
-            pytest.skip(f"{self.version} lacks {', '.join(lacking)}")
+            # Not `pytest.skip`: the demo uses this module, and runs without pytest.
+            raise SkipTest(f"{self.version} lacks {', '.join(lacking)}")
 
     def fit(self, sample):
         """A row keeps its `rank` where the schema loses it: there it is a dynamic key."""
