@@ -19,11 +19,12 @@ class Segment(NamedTuple):
 class Disk:
     def __init__(self):
         self.commits = []  # all that was ever written, pruned or not, for the checks
-        self.bodies = {}  # likewise
+        self.bodies, self.times = {}, {}  # likewise
         self.records = {}  # those that are not pruned
         self.segments = []
         self.end = 1
-        self.catalog = None
+        self.catalog = self.rights = None
+        self.directory = None  # a real one, for mirrors
         self.commit_trouble = lambda heads: None  # or "full", "lost" or "landed"
         self.reread_fails = lambda: False
 
@@ -46,6 +47,7 @@ class DiskJournal(MemoryJournal):
         super().__init__(1 << 40, clock)
         self._disk, self._step = disk, step
         self.end, self.identity = disk.end, "simulated"
+        self.directory = disk.directory
 
     def append(self, entries):
         disk = self._disk
@@ -61,7 +63,7 @@ class DiskJournal(MemoryJournal):
             disk.end = commit.end
             for seq, (head, body) in enumerate(entries, commit.first):
                 disk.records[seq] = Record(seq, commit.time, head, body)
-                disk.bodies[seq] = body
+                disk.bodies[seq], disk.times[seq] = body, commit.time
         self._step()
         if trouble:
             raise CommitFailed("simulated")

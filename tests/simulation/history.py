@@ -23,7 +23,7 @@ from tests.simulation import oracle
 from tests.simulation.disk import DiskJournal
 from tests.simulation.milvus import LOST_CALL, LOST_REPLY, Trouble, refusal
 from tests.simulation.oracle import AMBIGUOUS, AUTO, REFUSED, TOO_LONG, Write
-from tests.simulation.world import Crashed, World, row
+from tests.simulation.world import Crashed, GaveUp, World, row
 from tests.support.model import MESSAGES, Code
 
 TIMEOUT_S = 0.5
@@ -170,7 +170,7 @@ class History:
             call = world.call_with_rows(
                 write.op.title(), name, write.items, write.partition, timeout_s
             )
-        with suppress(Crashed, QueueError, Fault):
+        with suppress(Crashed, GaveUp, QueueError, Fault):
             if not (await call).status.code:
                 self.tell("acknowledged on the port", write)
                 self.port_writes.append((write, range(start, world.disk.end)))
@@ -185,7 +185,7 @@ class History:
         def was_settled(seq):
             return seq <= last and seq not in pending
 
-        with suppress(Crashed, MilvusAway, InvalidRequest, Fault):
+        with suppress(Crashed, GaveUp, MilvusAway, InvalidRequest, Fault):
             if rng.random() < self.port_share:
                 fields = {"collection_name": name, "expr": f"id == {key}", "output_fields": ["*"]}
                 reply = await world.call(

@@ -1,7 +1,7 @@
 """The model of Milvus behind a network that delays, loses and refuses calls."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,10 @@ from grpc.aio import AioRpcError, Metadata
 
 from tests.support.faults import WRITES
 from tests.support.model import MESSAGES, refused
+from tests.support.raw import authorization
+from tests.support.users import Users
+
+NO_DEADLINE_S = 86_400
 
 
 class Trouble(NamedTuple):
@@ -34,6 +38,7 @@ class Call:
     method: str
     payload: bytes
     at: float
+    metadata: dict = field(default_factory=dict)
     trouble: Trouble | None = None
     landing: asyncio.TimerHandle | None = None
     reply: bytes | None = None
@@ -46,12 +51,20 @@ class Call:
     def is_write(self):
         return self.method in WRITES
 
+    @property
+    def collection(self):
+        return getattr(self.request, "collection_name", None)
+
 
 class Milvus:
     def __init__(self, model):
         self.model = model
         self.trouble = lambda call: None
         self.state = "up"  # or "dead", which refuses connections, or "silent"
+        self.latency_s = lambda: 0  # of a reply, on its way back
+        self.root_token = None  # with one, every call is checked against `users`
+        self.users = Users()
+        self.watcher = lambda call: None  # told of each call just before it is applied
         self.calls = []
         self.overlaps = []  # writes that came while an earlier one to the collection could land
         self.in_flight = {}  # call to collection
@@ -81,21 +94,24 @@ class Milvus:
                 call.landing.cancel()
                 call.landing = self._loop.call_at(latest, self._land, call)
 
-    async def answer(self, method, payload, timeout_s):
-        call = Call(method, payload, self._loop.time())
+    async def answer(self, method, payload, timeout_s, metadata):
+        call = Call(method, payload, self._loop.time(), metadata)
         self.calls.append(call)
+        timeout_s = NO_DEADLINE_S if timeout_s is None else timeout_s
         if self.state == "dead":
             raise _error(StatusCode.UNAVAILABLE, "failed to connect: Connection refused")
         if self.state == "silent":
             await asyncio.sleep(timeout_s)
             raise _error(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
-        call.trouble = self.trouble(call)
-        if not (call.trouble or call.is_write):
-            return self.model.handle(method, payload)
+        if denial := self.root_token and self.users.refusal(call, self.root_token):
+            raise _error(*denial)
+        call.trouble, latency_s = self.trouble(call), self.latency_s()
+        if not (call.trouble or call.is_write or latency_s):
+            return self._apply(call)
         call.trouble = trouble = call.trouble or Trouble()
         self._take(call)
-        await asyncio.sleep(min(trouble.delay_s + 0.001, timeout_s))
-        if trouble.delay_s >= timeout_s:
+        await asyncio.sleep(min(trouble.delay_s + latency_s + 0.001, timeout_s))
+        if trouble.delay_s + latency_s >= timeout_s:
             raise _error(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
         if call.reply is None or not trouble.answered:
             raise _error(StatusCode.UNAVAILABLE, "Socket closed")
@@ -112,20 +128,26 @@ class Milvus:
     def _land(self, call):
         del self.in_flight[call]
         if call.trouble.applied:
-            call.reply = self.model.call(call.method, call.request).SerializeToString()
+            call.reply = self._apply(call)
         if call.trouble.code:
             call.reply = refused(call.method, call.trouble.code, "simulated").SerializeToString()
+
+    def _apply(self, call):
+        self.watcher(call)
+        return self.model.call(call.method, call.request).SerializeToString()
 
 
 class Connection:
     """One process's `Transport`. `step` is called wherever that process could die."""
 
-    def __init__(self, milvus, step):
+    def __init__(self, milvus, step, token):
         self._milvus, self._step = milvus, step
+        self._own = {"authorization": authorization(token)} if token else {}
 
     async def call(self, path, request, timeout_s, headers):
         self._step()
-        reply = await self._milvus.answer(path.rpartition("/")[2], request, timeout_s)
+        method, metadata = path.rpartition("/")[2], self._own | dict(headers)
+        reply = await self._milvus.answer(method, request, timeout_s, metadata)
         self._step()
         return reply
 

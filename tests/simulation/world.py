@@ -32,6 +32,7 @@ from tests.simulation.clock import simulate
 from tests.simulation.disk import Disk, DiskJournal
 from tests.simulation.milvus import Connection, Milvus
 from tests.support.model import MESSAGES, Model
+from tests.support.raw import authorization
 
 EPOCH = 1_800_000_000
 MAX_TEXT = 32
@@ -59,6 +60,10 @@ class Crashed(Exception):
     """The daemon died before it answered."""
 
 
+class GaveUp(Exception):
+    """The caller's deadline passed, and it hung up."""
+
+
 class Life:
     """One run of the daemon. Once it is over, nothing of it reaches the disk or Milvus."""
 
@@ -73,9 +78,11 @@ class Life:
         ledger.effects.pop()
         self.queue = Queue(
             ledger,
-            Connection(world.milvus, self.step),
+            Connection(world.milvus, self.step, world.milvus.root_token),
             settings.Live(world.settings),
-            self._store,
+            partial(self._store, "catalog"),
+            token=world.milvus.root_token,
+            store_rights=partial(self._store, "rights"),
             chance=random.Random(world.rng.random()).random,
             threads=False,
         )
@@ -85,8 +92,14 @@ class Life:
         self.spawn(self._run())
 
     async def _run(self):
+        queue, saved = self.queue, self._world.disk.rights
         try:
-            await self.queue.run()
+            if saved:
+                await queue.rights.roster.load(saved)
+            async with asyncio.TaskGroup() as parts:
+                parts.create_task(queue.run())
+                if self._world.milvus.root_token:
+                    parts.create_task(queue.rights.run())
         except Exception as error:
             self._world.failure = error
             self.end()
@@ -108,9 +121,9 @@ class Life:
         for task in self.tasks:
             task.cancel()
 
-    async def _store(self, catalog):
+    async def _store(self, name, dumped):
         self.step()
-        self._world.disk.catalog = catalog
+        setattr(self._world.disk, name, dumped)
 
 
 class World:
@@ -167,14 +180,22 @@ class World:
     def state(self):
         return self.queue.ledger.state
 
-    async def ask(self, call):
-        """Run `call(queue)` in the daemon, starting that first if it has died."""
+    async def ask(self, call, patience_s=None):
+        """Run `call(queue)` in the daemon, starting that first if it has died.
+
+        After `patience_s` the caller hangs up, which cancels the call as a listener would.
+        """
         if self.life.over:
             self.restart()
         task = self.life.spawn(call(self.queue))
         # A call that is seen through even when cancelled would wait for ever on a dead daemon.
-        await asyncio.wait([task, self.life.ended], return_when=asyncio.FIRST_COMPLETED)
+        ended, _ = await asyncio.wait(
+            [task, self.life.ended], timeout=patience_s, return_when=asyncio.FIRST_COMPLETED
+        )
         self.require_no_failure()
+        if not ended:
+            task.cancel()
+            raise GaveUp
         if not task.done() or task.cancelled():
             raise Crashed
         return task.result()
@@ -191,14 +212,14 @@ class World:
 
     # Callers
 
-    async def write(self, name, op, items, **options):
+    async def write(self, name, op, items, patience_s=None, **options):
         while True:
             packed = () if op in (Op.DELETE, Op.FILTER_DELETE) else self._packed.get(name, ())
             payload = msgpack.packb([_pack(item, packed) for item in items])
             request = Request("default", name, op, packed=packed, **options)
             try:
                 one = Submission(request, len(payload), partial(decode_packed, request, payload))
-                return await self.ask(lambda queue, one=one: queue.intake.accept(one))
+                return await self.ask(lambda queue, one=one: queue.intake.accept(one), patience_s)
             except Repack as repack:
                 self._packed[name] = tuple(repack.fields)
 
@@ -218,25 +239,36 @@ class World:
         read = Read(filter, output_fields=["*"])
         return await self.ask(lambda queue: queue.client_reads.read("query", name, read, timeout_s))
 
-    async def call(self, method, request=None, timeout_s=None, **fields):
+    async def call(self, method, request=None, timeout_s=None, token=None, headers=(), **fields):
         """A call on the port, with `request` or else one made of `fields`. Gives the reply."""
         request_type, reply_type = MESSAGES[method]
         payload = (request or request_type(**fields)).SerializeToString()
-        reply = await self.ask(lambda q: q.calls.serve(Call(method, payload, [], timeout_s)))
-        return reply_type.FromString(reply)
+        token = token or self.milvus.root_token
+        headers = [*headers, ("authorization", authorization(token) if token else "")]
+
+        async def serve(queue):
+            call = Call(method, payload, headers, timeout_s)
+            await queue.calls.admit(call)
+            return await queue.calls.serve(call)
+
+        return reply_type.FromString(await self.ask(serve, timeout_s))
 
     async def call_with_rows(self, method, name, rows, partition="", timeout_s=None, **options):
         """An Insert or an Upsert on the port, as pymilvus makes it."""
-        build = Prepare.row_insert_param if method == "Insert" else Prepare.row_upsert_param
         described = self.model.call(
             "DescribeCollection", MESSAGES["DescribeCollection"][0](collection_name=name)
         )
         fields = _fields(described.SerializeToString())
-        request = build(name, rows, partition, fields_info=fields, enable_dynamic=True, **options)
+        request = rows_request(method, name, rows, fields, partition, **options)
         return await self.call(method, request, timeout_s)
 
     def fate(self, receipt):
         return self.state.fate(receipt.lane, receipt.seq)[0]
+
+
+def rows_request(method, name, rows, fields, partition="", **options):
+    build = Prepare.row_insert_param if method == "Insert" else Prepare.row_upsert_param
+    return build(name, rows, partition, fields_info=fields, enable_dynamic=True, **options)
 
 
 @lru_cache

@@ -30,6 +30,11 @@ class Users:
         self._roles = defaultdict(set)  # of each user
         self._grants = defaultdict(set)  # of each role
 
+    def set_user(self, name, password, grants):
+        """Directly, with no call. Each grant is a collection's name and a privilege."""
+        self._passwords[name], self._roles[name] = password.encode(), {name}
+        self._grants[name] = {("default", "Collection", *grant) for grant in grants}
+
     def manage(self, call):
         """The reply to a call about users, or None for any other call."""
         request = call.request
