@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack
 from functools import cache, partial
 
-from milvus_queue.client.packing import pack_items
+from milvus_queue.client.payloads import pack_items
 from milvus_queue.core import records
 from milvus_queue.core.ops import Op, Write
 from milvus_queue.store.ledger import Ledger

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tests.cli.conftest import json_lines
 from tests.support.faults import WRITES
 from tests.support.samples import memory, numbered, numbered_schema
+from tests.support.site import json_lines
 from tests.support.waiting import wait_until
 
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.cli.conftest import as_lines, json_lines
 from tests.support.samples import every_type, every_type_schema, memory
+from tests.support.site import as_lines, json_lines
 from tests.support.waiting import wait_until
 
 AWKWARD_IDS = ['"', 'a"b', "\\", "a\\n", "a,b", "a\nb", "a\r", " a", "记忆", "007", "1e3", "null"]

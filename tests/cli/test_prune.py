@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from milvus_queue.client.protocol import Call
-from tests.cli.conftest import json_lines, run, site
 from tests.support.samples import memory
+from tests.support.site import json_lines, run, site
 from tests.support.waiting import wait_until
 
 # Runs a command, and dies with no clean-up just before its Nth change to the file system.

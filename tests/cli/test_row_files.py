@@ -14,8 +14,8 @@ import pytest
 from pymilvus import DataType, MilvusClient
 from pymilvus.bulk_writer import BulkFileType, LocalBulkWriter
 
-from tests.cli.conftest import as_lines
 from tests.support.samples import every_type, every_type_schema, memories_schema, memory
+from tests.support.site import as_lines
 
 ROWS = [memory("007", rank=1, mood="calm"), memory("b", text='thé, "vert"\nfroid'), memory("c")]
 HEADER = ["id", "vector", "text", "meta", "rank", "$meta"]

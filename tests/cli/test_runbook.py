@@ -5,11 +5,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.cli.conftest import Site, as_lines
 from tests.support.accounts import Account
 from tests.support.faults import WRITES
 from tests.support.full import ROOT_TOKEN
 from tests.support.samples import memory
+from tests.support.site import Site, as_lines
 from tests.support.standin import StandIn
 from tests.support.waiting import wait_until
 

@@ -12,8 +12,8 @@ import pytest
 
 from milvus_queue.cli import main
 from milvus_queue.client import places
-from tests.cli.conftest import run
 from tests.support.samples import memory
+from tests.support.site import run
 
 
 def commands(group=main, path=()):

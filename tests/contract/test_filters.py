@@ -5,7 +5,7 @@ import random
 import pytest
 from pymilvus import CollectionSchema, DataType, FieldSchema
 
-from milvus_queue.milvus.filters.matching import Filter, matcher
+from milvus_queue.milvus.filters.matcher import Filter, matcher
 from milvus_queue.milvus.server import Server
 from tests.support.samples import every_type, every_type_schema, vector
 from tests.support.schemas import schema_of

@@ -15,7 +15,7 @@ from milvus_queue.client.protocol import Call
 from milvus_queue.core import limits, wire
 from milvus_queue.core.errors import Forbidden
 from milvus_queue.core.ops import Op
-from milvus_queue.listeners.socket.server import ARRIVING_BYTES
+from milvus_queue.listeners.socket.unix_server import ARRIVING_BYTES
 from tests.support.daemon import Daemon
 from tests.support.samples import memory
 from tests.support.standin import StandIn

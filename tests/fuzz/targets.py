@@ -8,7 +8,7 @@ from xxhash import xxh3_64_intdigest as checksum
 from milvus_queue.core import ops, wire
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.milvus.filters import check, literals
-from milvus_queue.store.decoding import decode, unpack
+from milvus_queue.store.bodies import decode, unpack
 from roll_journal import Damaged, Record, UnknownFormat, commit
 from tests.support.samples import numbered_schema
 from tests.support.schemas import schema_of

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from milvus_queue.core import ops, records, wire
 from milvus_queue.core.state import State
-from milvus_queue.store.decoding import unpack
+from milvus_queue.store.bodies import unpack
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Commit, Damaged, Kind, MemoryJournal, commit
 from tests.fuzz import targets

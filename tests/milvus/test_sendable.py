@@ -19,7 +19,7 @@ from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_once
 from milvus_queue.milvus.filters.literals import keys_filter
 from milvus_queue.milvus.server import Server
-from milvus_queue.store.decoding import unpack
+from milvus_queue.store.bodies import unpack
 from tests.support.model import Model
 from tests.support.samples import numbered_schema
 

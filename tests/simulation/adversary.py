@@ -103,7 +103,9 @@ class Adversary:
         for _ in range(rng.randint(3, 8)):
             by_port = rng.random() < self.port_share
             others = ["partial", "insert", "CreatePartition"] if by_port else ["update"] * 2
-            kind = rng.choice(["upsert"] * 5 + ["delete", "filter", "filter", "read", "read", *others])
+            kind = rng.choice(
+                ["upsert"] * 5 + ["delete", "filter", "filter", "read", "read", *others]
+            )
             name, key = rng.choice(self.names), rng.choice(self.keys)
             if kind in ("insert", "CreatePartition"):
                 name, key = "auto", None
@@ -138,7 +140,9 @@ class Adversary:
 
     async def _by_port(self, act, timeout_s, request=None):
         token = self.rng.choice([ROOT, ANN, ANN, STRANGER]) if self.has_users else None
-        act.allowed = token in (None, ROOT) or (token == ANN and act.name == ANNS_NAME and not request)
+        act.allowed = token in (None, ROOT) or (
+            token == ANN and act.name == ANNS_NAME and not request
+        )
         method, request = (act.kind, request) if request else _request(act)
         while act.attempts < _SDK_ATTEMPTS:
             act.attempts += 1
@@ -258,15 +262,17 @@ class Adversary:
 
     async def _hold(self):
         name = self.rng.choice([None, *NAMES])
-        await self.world.ask(lambda queue: queue.control.pause(name, True))
+        await self.world.ask(lambda queue: queue.commands.pause(name, True))
         await asyncio.sleep(self.rng.choice([0.1, 1]))
-        await self.world.ask(lambda queue: queue.control.pause(None, False))
+        await self.world.ask(lambda queue: queue.commands.pause(None, False))
 
     async def _limit(self):
         """One collection's quota is spent, while the others deliver."""
         name = self.rng.choice("ab")
         self.world.milvus.trouble = lambda call: (
-            refusal(Code.QUOTA) if call.is_write and call.collection == name else self._trouble(call)
+            refusal(Code.QUOTA)
+            if call.is_write and call.collection == name
+            else self._trouble(call)
         )
         await asyncio.sleep(self.rng.choice([0.3, 1.5]))
         self.world.milvus.trouble = self._trouble
@@ -282,7 +288,7 @@ class Adversary:
                 world.create(name)
             world.model.collection(name).loaded = True
         self.witness.note_names()
-        await world.ask(lambda queue: queue.control.pause(None, False))
+        await world.ask(lambda queue: queue.commands.pause(None, False))
         await self._drain()
         was_dead = self._fates()
         await world.ask(lambda queue: queue.dead.retry(None, False))
@@ -292,7 +298,7 @@ class Adversary:
 
     async def _drain(self):
         world = self.world
-        assert not await world.ask(lambda queue: queue.control.flush(60)), "it never drained"
+        assert not await world.ask(lambda queue: queue.commands.flush(60)), "it never drained"
         await world.until(lambda: not (world.state.lanes or world.milvus.in_flight), 30, 0.3)
 
     def _fates(self):
@@ -324,7 +330,7 @@ class Adversary:
         world, witness = self.world, self.witness
         if not self.mirrored or any(landing.blind for landing in witness.landings):
             return
-        world.queue.keeper.sweep_soon()
+        world.queue.refresher.sweep_soon()
         await asyncio.sleep(2)
         world.milvus.kill()
         for name in NAMES:
@@ -378,7 +384,9 @@ def _request(act):
         return "Delete", _change("Delete", **named, expr=text)
     method = "Insert" if kind == "insert" else "Upsert"
     options = {"partial_update": True} if kind == "partial" else {}
-    return method, rows_request(method, act.name, [_item(act)], _fields(kind == "insert"), **options)
+    return method, rows_request(
+        method, act.name, [_item(act)], _fields(kind == "insert"), **options
+    )
 
 
 def _creation(name):

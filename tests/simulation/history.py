@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import count
 
+from milvus_queue.concurrency.signals import Signal
 from milvus_queue.core.errors import (
     InvalidRequest,
     InvalidWrite,
@@ -17,7 +18,6 @@ from milvus_queue.core.ops import Op
 from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.schema import Schema
-from milvus_queue.signals import Signal
 from milvus_queue.store.ledger import Ledger
 from tests.simulation import oracle
 from tests.simulation.disk import DiskJournal
@@ -270,13 +270,13 @@ class History:
 
     async def _hold(self):
         name = self.rng.choice([None, *self.names])
-        await self.world.ask(lambda queue: queue.control.pause(name, True))
+        await self.world.ask(lambda queue: queue.commands.pause(name, True))
         await self._pause()
-        await self.world.ask(lambda queue: queue.control.pause(name, False))
+        await self.world.ask(lambda queue: queue.commands.pause(name, False))
 
     async def _clear(self):
         name = self.rng.choice([None, *self.names])
-        await self.world.ask(lambda queue: queue.control.clear(name))
+        await self.world.ask(lambda queue: queue.commands.clear(name))
 
     async def _retry(self):
         if self.rng.random() < 0.3:
@@ -287,12 +287,14 @@ class History:
         await self.world.ask(lambda queue: queue.dead.drop(None))
 
     async def _try_now(self):
-        await self.world.ask(lambda queue: queue.control.drain(0.1))
+        await self.world.ask(lambda queue: queue.commands.drain(0.1))
 
     async def _ask_fate(self):
         if self.receipts:
             write, receipt = self.rng.choice(self.receipts)
-            fate, _ = await self.world.ask(lambda q: q.control.wait(receipt.lane, receipt.seq, 0.1))
+            fate, _ = await self.world.ask(
+                lambda q: q.commands.wait(receipt.lane, receipt.seq, 0.1)
+            )
             self.fates.append((write, fate))
 
     async def _calm_down(self):
@@ -300,14 +302,14 @@ class History:
         world = self.world
         self.crashes = self.bad_commits = self.bad_calls = 0
         world.milvus.state = "up"
-        await world.ask(lambda queue: queue.control.pause(None, False))
+        await world.ask(lambda queue: queue.commands.pause(None, False))
         for retrying in (False, True):
             if retrying:
                 await self._retry()
-            if await world.ask(lambda queue: queue.control.flush(3)):
+            if await world.ask(lambda queue: queue.commands.flush(3)):
                 # Rows that all fail for no stated reason rightly hold their lane.
                 self.refusing.pop(AMBIGUOUS, None)
-                behind = await world.ask(lambda queue: queue.control.flush(30))
+                behind = await world.ask(lambda queue: queue.commands.flush(30))
                 assert not behind, f"{behind} never drained"
         await world.until(lambda: not (world.state.lanes or world.milvus.in_flight), 30, 0.3)
         world.life.end()

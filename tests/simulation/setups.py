@@ -33,9 +33,9 @@ def heal(world):
 @asynccontextmanager
 async def one_run(world):
     """The writes made in here are all pending when the drain first looks."""
-    await world.ask(lambda queue: queue.control.pause(None, True))
+    await world.ask(lambda queue: queue.commands.pause(None, True))
     yield
-    await world.ask(lambda queue: queue.control.pause(None, False))
+    await world.ask(lambda queue: queue.commands.pause(None, False))
 
 
 async def outage(world):

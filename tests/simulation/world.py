@@ -22,11 +22,11 @@ from structlog.testing import capture_logs
 from milvus_queue.core import settings
 from milvus_queue.core.ops import Op, Request
 from milvus_queue.core.wire import Repack
+from milvus_queue.intake.intake import Submission
+from milvus_queue.intake.validation import decode_packed
 from milvus_queue.milvus.reads import Read
-from milvus_queue.queue.calls.call import Call
-from milvus_queue.queue.checking import decode_packed
-from milvus_queue.queue.intake import Submission
-from milvus_queue.queue.queue import Queue
+from milvus_queue.proxy.call import Call
+from milvus_queue.service import Queue
 from milvus_queue.store.ledger import Ledger
 from tests.simulation.clock import simulate
 from tests.simulation.disk import Disk, DiskJournal

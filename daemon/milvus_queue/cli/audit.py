@@ -10,8 +10,8 @@ from milvus_queue.cli.history import open_history, with_archive
 from milvus_queue.cli.ids import print_keys
 from milvus_queue.cli.options import COLLECTION, Place, printable, with_place
 from milvus_queue.core.units import counted
-from milvus_queue.store.history.auditing import Audit, Findings
-from milvus_queue.store.history.in_milvus import InMilvus
+from milvus_queue.history.audit import Audit, Findings
+from milvus_queue.history.in_milvus import InMilvus
 
 
 @click.command()

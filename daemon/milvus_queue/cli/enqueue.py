@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from milvus_queue.cli import options
-from milvus_queue.cli.batching import Batcher, Shape
+from milvus_queue.cli.batcher import Batcher, Shape
 from milvus_queue.cli.failures import Failure, failure_of, what_of
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.cli.row_files import Reading, rows_in, rows_in_folder
@@ -19,7 +19,7 @@ from milvus_queue.cli.row_files.pipes import before_waits
 from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.ops import ITEMLESS_OPS, Op
 from milvus_queue.core.units import counted
-from milvus_queue.store.export import restore_bytes
+from milvus_queue.store.json_lines import restore_bytes
 
 if TYPE_CHECKING:
     from milvus_queue.milvus.schema import Schema

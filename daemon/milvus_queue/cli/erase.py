@@ -14,9 +14,9 @@ from milvus_queue.cli.history import open_history
 from milvus_queue.cli.ids import print_keys
 from milvus_queue.cli.options import ARCHIVE, COLLECTION, Place, with_place
 from milvus_queue.core.units import counted
-from milvus_queue.store.erasure.erasing import Erasure
-from milvus_queue.store.erasure.plan import Selection
-from milvus_queue.store.history.in_milvus import InMilvus
+from milvus_queue.history.erase.erasure import Erasure
+from milvus_queue.history.erase.plan import Selection
+from milvus_queue.history.in_milvus import InMilvus
 from roll_journal.prune import exclusively
 
 OUT_OF_REACH = (

@@ -13,8 +13,8 @@ from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.history import names_of, open_history, with_span
 from milvus_queue.cli.options import COLLECTION, Place, json_line, with_place
 from milvus_queue.core.units import counted
-from milvus_queue.store.history.exporting import Export
-from milvus_queue.store.history.reading import segments_in
+from milvus_queue.history.export import Export
+from milvus_queue.history.reader import segments_in
 from roll_journal import Damaged, Gap, Shelf
 
 _STATES = ["pending", "delivered", "dead", "cleared", "unknown"]

@@ -12,8 +12,8 @@ import click
 from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import ARCHIVE, TIME, Command, Place
 from milvus_queue.core.errors import QueueError
-from milvus_queue.store.history.reading import History, continues, segments_in
-from milvus_queue.store.history.survey import Names
+from milvus_queue.history.reader import History, continues, segments_in
+from milvus_queue.history.survey import Names
 from roll_journal import Shelf
 
 _WORTH_SEALING_BYTES = 64 << 20

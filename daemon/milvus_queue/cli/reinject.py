@@ -6,15 +6,15 @@ from pathlib import Path
 import click
 
 from milvus_queue.cli import options
-from milvus_queue.cli.batching import Batcher, Shape
+from milvus_queue.cli.batcher import Batcher, Shape
 from milvus_queue.cli.failures import failure_of
 from milvus_queue.cli.history import names_of, open_history, with_span
 from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.client.protocol import Call
 from milvus_queue.core.units import counted
-from milvus_queue.store.export import time_text, with_numbers
-from milvus_queue.store.history.refilling import Refill, refusal
-from milvus_queue.store.history.survey import Names
+from milvus_queue.history.reinject import Refill, refusal
+from milvus_queue.history.survey import Names
+from milvus_queue.store.json_lines import time_text, with_numbers
 
 _COUNT_S = 60.0
 

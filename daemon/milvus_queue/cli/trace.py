@@ -8,8 +8,8 @@ import click
 from milvus_queue.cli import options
 from milvus_queue.cli.history import open_history, with_archive
 from milvus_queue.cli.options import COLLECTION, Place, json_line, printable, with_place
-from milvus_queue.store.history.in_milvus import InMilvus
-from milvus_queue.store.history.tracing import Trace
+from milvus_queue.history.in_milvus import InMilvus
+from milvus_queue.history.trace import Trace
 
 _WIDTH = 100
 

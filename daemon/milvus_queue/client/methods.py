@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import msgpack
 
-from milvus_queue.client.converting import converted
-from milvus_queue.client.packing import UNPACKABLE, as_list, for_their_fields, pack, pack_items
+from milvus_queue.client.conversions import converted
+from milvus_queue.client.payloads import UNPACKABLE, as_list, for_their_fields, pack, pack_items
 from milvus_queue.client.protocol import Address, Call, Conversation
 from milvus_queue.core import kinds
 from milvus_queue.core.answers import Degraded, Receipt

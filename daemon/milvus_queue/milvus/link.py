@@ -9,16 +9,16 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
+from milvus_queue.concurrency.signals import Signal, now
 from milvus_queue.core.circuit import Circuit
 from milvus_queue.core.ops import DEFAULT_DATABASE, lane_of, split_lane
 from milvus_queue.core.settings import Live
 from milvus_queue.milvus import faults, methods, proto
 from milvus_queue.milvus.channel import Headers, Transport
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.lite.opening import OPEN_TIMEOUT_S, Opener
+from milvus_queue.milvus.lite.opener import OPEN_TIMEOUT_S, Opener
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.server import Server
-from milvus_queue.signals import Signal, now
 
 log = structlog.get_logger()
 

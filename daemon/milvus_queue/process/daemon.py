@@ -12,17 +12,17 @@ import structlog
 from milvus_queue.core import records
 from milvus_queue.core.errors import QueueError
 from milvus_queue.core.settings import EMBEDDED, Live
-from milvus_queue.listeners.monitoring import Monitor
+from milvus_queue.listeners.monitor import Monitor
 from milvus_queue.listeners.socket.api import Api
-from milvus_queue.listeners.socket.server import SocketServer
+from milvus_queue.listeners.socket.unix_server import SocketServer
 from milvus_queue.milvus.channel import Channel
 from milvus_queue.milvus.lite.embedded import Embedded
 from milvus_queue.process import collector, systemd
 from milvus_queue.process.launch import Launch
 from milvus_queue.process.sockets import Sockets, describe, turn_away
-from milvus_queue.process.watching import watch_segments, watch_settings
-from milvus_queue.queue.queue import Queue
-from milvus_queue.queue.status import status_of
+from milvus_queue.process.watchers import watch_segments, watch_settings
+from milvus_queue.service import Queue
+from milvus_queue.status import status_of
 from milvus_queue.store.ledger import Ledger
 from roll_journal import files
 
@@ -71,7 +71,7 @@ class Daemon:
                 running = [*map(tasks.create_task, endless)]
                 tasks.create_task(watch_settings(queue, self._launch.sources, self._stop))
                 if queue.ledger.journal.durable:
-                    tasks.create_task(watch_segments(queue.housekeeping, self._stop))
+                    tasks.create_task(watch_segments(queue.maintenance, self._stop))
                 await self._serve()
                 await self._queue.finish()
                 async with queue.committer.idle:
@@ -142,8 +142,8 @@ class Daemon:
                 )
                 systemd.notify("WATCHDOG=1", f"STATUS={counts}{away}")
             self._sockets.close_stalled()
-            if queue.housekeeping.growth:
-                queue.housekeeping.growth.measure()
+            if queue.maintenance.growth:
+                queue.maintenance.growth.measure()
             if tally is None or tally.done():
                 tally = asyncio.create_task(self._tally())
             await asyncio.sleep(period_s)

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from milvus_queue.listeners.front.server import Front
+from milvus_queue.listeners.front.acceptor import Front
 from milvus_queue.listeners.front.tunnel import Tunnel
+from milvus_queue.listeners.port.grpc_server import Port
 from milvus_queue.listeners.port.health import Health
-from milvus_queue.listeners.port.server import Port
 from milvus_queue.listeners.port.streams import Streams
 from milvus_queue.listeners.rest.api import RestApi
-from milvus_queue.listeners.rest.server import RestServer
+from milvus_queue.listeners.rest.http_server import RestServer
 from milvus_queue.milvus.channel import Channel
 from milvus_queue.milvus.http import HttpChannel
 from milvus_queue.process.launch import Launch
-from milvus_queue.queue.queue import Queue
+from milvus_queue.service import Queue
 
 GRPC_SOCKET_NAME = "grpc.sock"  # no longer than the queue's socket, whose path has been checked
 

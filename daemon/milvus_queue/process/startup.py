@@ -11,7 +11,7 @@ import uvloop
 
 from milvus_queue.core import limits, records
 from milvus_queue.core.settings import BadSetting
-from milvus_queue.listeners.monitoring import Monitor
+from milvus_queue.listeners.monitor import Monitor
 from milvus_queue.process import collector, systemd
 from milvus_queue.process.launch import Launch
 from milvus_queue.process.settings import address, target_of

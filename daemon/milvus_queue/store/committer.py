@@ -10,11 +10,11 @@ from typing import Any
 
 import structlog
 
+from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.errors import OutcomeUnknown, QueueError, QueueFull
 from milvus_queue.core.heartbeat import Heartbeat
 from milvus_queue.core.records import Head
 from milvus_queue.store.ledger import Ledger
-from milvus_queue.workers import Workers
 from roll_journal import Commit, Entry, JournalError, NoSpace
 
 log = structlog.get_logger()

@@ -4,7 +4,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from milvus_queue.signals import now
+from milvus_queue.concurrency.signals import now
 from roll_journal import Journal
 
 _SAMPLE_S, _SAMPLES = 60.0, 60  # so the rate is that of the last hour

@@ -13,13 +13,13 @@ import pytest
 import uvloop
 
 from milvus_queue.core import limits
+from milvus_queue.listeners.front import acceptor as front_server
 from milvus_queue.listeners.front import connection
-from milvus_queue.listeners.front import server as front_server
-from milvus_queue.listeners.front.server import Front
+from milvus_queue.listeners.front.acceptor import Front
 from milvus_queue.listeners.front.tunnel import Tunnel
+from milvus_queue.listeners.rest import http_server as rest_server
 from milvus_queue.listeners.rest import replies
-from milvus_queue.listeners.rest import server as rest_server
-from milvus_queue.listeners.rest.server import RestServer
+from milvus_queue.listeners.rest.http_server import RestServer
 from tests.support.certificate import make_certificate
 from tests.support.ports import HOST
 

@@ -7,14 +7,14 @@ from typing import Any
 from grpc import StatusCode
 from grpc.aio import EOF, AioRpcError
 
+from milvus_queue.concurrency.admission import Admission
 from milvus_queue.core import limits
 from milvus_queue.core.errors import Overloaded
+from milvus_queue.delivery.advice import Advice
 from milvus_queue.milvus.channel import Channel, Headers
 from milvus_queue.milvus.faults import from_rpc
-from milvus_queue.queue.admission import Admission
-from milvus_queue.queue.advice import Advice
-from milvus_queue.queue.calls.call import Call
-from milvus_queue.queue.calls.router import Calls
+from milvus_queue.proxy.call import Call
+from milvus_queue.proxy.router import Calls
 
 _FIRST_MESSAGE_S, _END_S = 1.0, 0.1
 

@@ -18,11 +18,14 @@ from urllib.parse import parse_qsl, unquote
 import msgspec
 from multidict import MultiMapping
 
+from milvus_queue.concurrency.signals import now
+from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.errors import MilvusAway
 from milvus_queue.core.ops import DEFAULT_DATABASE
+from milvus_queue.intake.intake import LARGE_BYTES
 from milvus_queue.listeners.rest import reads, routes, writes
 from milvus_queue.listeners.rest.body import Body, Form, require
-from milvus_queue.listeners.rest.forwarder import Forwarder
+from milvus_queue.listeners.rest.http_relay import HttpRelay
 from milvus_queue.listeners.rest.replies import RestError
 from milvus_queue.listeners.rest.values import Spelling
 from milvus_queue.milvus import privileges, proto
@@ -35,11 +38,8 @@ from milvus_queue.milvus.fields.scalars import Integer
 from milvus_queue.milvus.http import HttpChannel, HttpRequest, HttpResponse
 from milvus_queue.milvus.link import Link, decode_reply
 from milvus_queue.milvus.proto import Message
-from milvus_queue.queue.calls.call import Call
-from milvus_queue.queue.calls.router import Calls
-from milvus_queue.queue.intake import LARGE_BYTES
-from milvus_queue.signals import now
-from milvus_queue.workers import Workers
+from milvus_queue.proxy.call import Call
+from milvus_queue.proxy.router import Calls
 
 _FORMS: dict[str, type[Form]] = {
     f"{routes.V2}entities/{form.__name__.lower()}": form
@@ -74,19 +74,19 @@ class RestApi:
     async def answer(self, request: HttpRequest, deadline: float) -> HttpResponse:
         twin = await self._twin(request, deadline)
         call = _call_of(twin.method, twin.request, request, deadline)
-        forwarder = Forwarder(self._http, request, twin.method, call.payload)
-        forwarder.refusal, forwarder.integer_keys = twin.refusal, twin.integer_keys
+        relay = HttpRelay(self._http, request, twin.method, call.payload)
+        relay.refusal, relay.integer_keys = twin.refusal, twin.integer_keys
         if twin.spell:
-            forwarder.by_grpc = partial(self._by_grpc, twin.method, call.headers)
+            relay.by_grpc = partial(self._by_grpc, twin.method, call.headers)
         if self._link.server.dialect.has_rest:
-            call.send = forwarder.send
+            call.send = relay.send
         call.opaque, call.size = not twin.spell, max(call.size, len(request.body))
         try:
             reply = await self._calls.serve(call)
         except MilvusAway as away:
-            detail = f" Last, {forwarder.fault.reason}." if forwarder.fault else ""
+            detail = f" Last, {relay.fault.reason}." if relay.fault else ""
             raise MilvusAway(f"{away}{detail}") from None
-        if not (response := forwarder.response_behind(reply)):
+        if not (response := relay.response_behind(reply)):
             message = self._successful(twin.method, reply)
             assert twin.spell, "only Milvus can serve a call that holds only names"
             response = twin.spell(message)

@@ -11,13 +11,13 @@ from milvus_queue.core import wire
 from milvus_queue.core.answers import Receipt
 from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite
 from milvus_queue.core.ops import Request, lane_of, unpack_items
-from milvus_queue.listeners.socket.server import Caller
+from milvus_queue.intake.intake import Submission
+from milvus_queue.intake.validation import decode_packed
+from milvus_queue.listeners.socket.unix_server import Caller
 from milvus_queue.milvus.columns import COUNT
 from milvus_queue.milvus.reads import Read
-from milvus_queue.queue.checking import decode_packed
-from milvus_queue.queue.intake import Submission
-from milvus_queue.queue.queue import Queue
-from milvus_queue.queue.status import status_of
+from milvus_queue.service import Queue
+from milvus_queue.status import status_of
 
 Timeout = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -33,7 +33,7 @@ class Api:
     FOR_ANYONE = frozenset({"status", "wait", "flush", "read", "describe", "ids", "count", "drain"})
 
     def __init__(self, queue: Queue) -> None:
-        self._queue, self._housekeeping = queue, queue.housekeeping
+        self._queue, self._maintenance = queue, queue.maintenance
         self.journal = queue.ledger.journal.identity
         self._calls = {
             name: (method, _arguments_of(method), inspect.signature(method).parameters)
@@ -79,17 +79,17 @@ class Api:
     async def wait(
         self, lane: str, seq: int, timeout: Timeout, journal: str | None = None
     ) -> object:
-        return await self._queue.control.wait(lane, seq, timeout, journal)
+        return await self._queue.commands.wait(lane, seq, timeout, journal)
 
     async def flush(self, timeout: Timeout, lane: str | None = None) -> str | None:
         """Says what is still pending, if anything."""
-        if not (behind := await self._queue.control.flush(timeout, lane)):
+        if not (behind := await self._queue.commands.flush(timeout, lane)):
             return None
         tips = self._queue.advice.tips(behind[0])
         return " ".join([f"writes to {', '.join(behind[:5])} are still pending.", *tips])
 
     async def drain(self, timeout: Timeout) -> dict[str, Any]:
-        return await self._queue.control.drain(timeout)
+        return await self._queue.commands.drain(timeout)
 
     async def read(
         self, operation: str, database: str, collection: str, timeout: Timeout, payload: bytes
@@ -130,10 +130,10 @@ class Api:
     # For operators
 
     async def pause(self, lane: str | None, paused: bool) -> None:
-        await self._queue.control.pause(lane, paused)
+        await self._queue.commands.pause(lane, paused)
 
     async def clear(self, lane: str | None) -> dict[str, int]:
-        return await self._queue.control.clear(lane)
+        return await self._queue.commands.clear(lane)
 
     async def dead_list(self, after: int) -> list[dict[str, Any]]:
         return self._queue.dead.page(after)
@@ -158,27 +158,27 @@ class Api:
 
     async def close_gate(self, lane: str, caller: Caller) -> None:
         """Hold every other caller's writes to a collection until this one hangs up."""
-        gate = self._queue.control.gate_closed(lane)
+        gate = self._queue.commands.gate_closed(lane)
         caller.closed_gate = await caller.until_hang_up.enter_async_context(gate)
 
     async def segments(self) -> list[dict[str, Any]]:
-        return await self._housekeeping.segments()
+        return await self._maintenance.segments()
 
     async def missing_segments(self) -> list[str]:
-        return self._housekeeping.missing()
+        return self._maintenance.missing()
 
     async def roll(self) -> None:
-        await self._housekeeping.roll()
+        await self._maintenance.roll()
 
     async def rescan(self) -> None:
-        await self._housekeeping.rescan()
+        await self._maintenance.rescan()
 
     async def position(self) -> dict[str, Any]:
-        journal = self._housekeeping.journal()
+        journal = self._maintenance.journal()
         return {"dir": str(journal.directory), "end": self._queue.ledger.last + 1}
 
     async def tail(self, start: int, timeout: Timeout) -> dict[str, Any] | None:
-        return await self._housekeeping.tail(start, timeout)
+        return await self._maintenance.tail(start, timeout)
 
 
 def _request(frame: wire.Frame) -> Request:

@@ -1,0 +1,120 @@
+"""The steps of an erasure, in the order that the package's own page gives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from milvus_queue.core.answers import Receipt
+from milvus_queue.core.errors import InvalidRequest, Overloaded
+from milvus_queue.core.ops import Key
+from milvus_queue.history.erase.plan import Plan, Selection, unfinished
+from milvus_queue.history.erase.scrub import Scrub
+from milvus_queue.history.erase.search import Search
+from milvus_queue.history.in_milvus import KEYS_IN_A_FILTER, InMilvus
+from milvus_queue.history.reader import DaemonCalls, History
+from roll_journal import JournalError, prune
+
+_DELIVERY_S = 120.0
+_WRITES_IN_A_CALL = 1000
+
+
+class Erasure:
+    """Making one only searches. `carry_out` changes things."""
+
+    def __init__(
+        self,
+        daemon: DaemonCalls,
+        history: History,
+        stored: InMilvus,
+        selection: Selection,
+        tick: Callable[[int], object],
+    ) -> None:
+        assert history.directory, "an archive is erased only along with its journal"
+        self._daemon, self._stored, self._directory = daemon, stored, history.directory
+        self._history = history
+        self._path = selection.plan_path(history.directory)
+        self._search = Search(history, stored, selection, Plan.load(self._path), tick)
+        self._plan = self._search.plan
+        self._scrub = Scrub(self._plan, stored.schema.key, history.shelf.directories)
+        self._broken = self._scrub.broken_files(self._search.texts.telling())
+
+    @property
+    def has_work(self) -> bool:
+        plan = self._plan
+        return bool(
+            plan.keys or plan.records or plan.reasons or self._broken or self._path.exists()
+        )
+
+    def report(self) -> dict[str, Any]:
+        search, plan = self._search, self._plan
+        return {
+            "collection": self._stored.lane,
+            "keys": len(plan.keys),
+            "in_milvus": search.in_milvus,
+            "versions": sum(map(len, plan.rows.values())),
+            "filters": len(plan.quotes),
+            "filters_left": search.filters_left,
+            "broken_files": [str(path) for path in self._broken],
+            "left": sorted(search.left),
+            "undecided": search.undecided,
+            "gaps": [list(gap) for gap in search.gaps],
+            "other_erasures_unfinished": len(set(unfinished(self._directory)) - {self._path}),
+        }
+
+    def carry_out(self, delete: Callable[[Sequence[Key]], Receipt]) -> dict[str, Any]:
+        """`delete` queues a delete of these keys, behind every write so far."""
+        daemon, plan = self._daemon, self._plan
+        plan.save(self._path)
+        if last_delete := self._delete(delete):
+            self._search.add_written_since(last_delete)
+            plan.save(self._path)
+        dead_rows = self._drop_dead_rows()
+        live = self._seal()
+        self._history.close()  # LMDB opens a file only once in a process
+        for path in (*self._broken, *self._scrub.unfinished_files(live)):
+            prune.remove(path)
+        rewritten = []
+        for segment in self._scrub.segments(live):
+            self._scrub.rewrite(segment)
+            rewritten.append(str(segment.path))
+        daemon.ask("rescan")  # the daemon lets go of the old files, which frees their blocks
+        daemon.ask("scrub", lane=self._stored.lane, wait_s=_DELIVERY_S)
+        prune.remove(self._path)
+        return self.report() | {"dead_rows": dead_rows, "segments": rewritten}
+
+    def _delete(self, delete: Callable[[Sequence[Key]], Receipt]) -> int:
+        """Returns the last delete's sequence number. Every write before it is then settled."""
+        keys, seq = sorted(self._plan.keys, key=lambda key: (type(key) is str, key)), 0
+        # An earlier collection of the same name may have had keys of the other type.
+        keys = [key for key in keys if (type(key) is str) == self._stored.has_text_keys]
+        receipts = [
+            delete(keys[start : start + KEYS_IN_A_FILTER])
+            for start in range(0, len(keys), KEYS_IN_A_FILTER)
+        ]
+        for receipt in receipts:
+            seq = receipt.seq
+            state, reason = self._daemon.ask("wait", lane=receipt.lane, seq=seq, wait_s=_DELIVERY_S)
+            if state == "pending":
+                raise Overloaded("Milvus has not taken the deletes yet; see `milvus-queue status`")
+            if state != "delivered":
+                raise InvalidRequest(f"a delete ended as {state}: {reason or 'it was given up'}")
+        return seq
+
+    def _seal(self) -> int:
+        """Returns where the live segment starts. Its checkpoint quotes nothing that is erased."""
+        end = self._daemon.ask("position")["end"]
+        self._daemon.ask("roll")
+        live: int = self._daemon.ask("segments")[-1]["first"]
+        if live < end - 1:
+            raise JournalError("the journal cannot start a new segment; see `milvus-queue status`")
+        return live
+
+    def _drop_dead_rows(self) -> int:
+        plan, dropped = self._plan, 0
+        # A dead delete by filter stays, with its quotations blanked: it may concern others too.
+        rows = {seq: sorted(places) for seq, places in plan.rows.items()}
+        seqs = sorted({*rows, *plan.reasons})
+        for start in range(0, len(seqs), _WRITES_IN_A_CALL):
+            some = seqs[start : start + _WRITES_IN_A_CALL]
+            writes = [(seq, rows.get(seq, []), seq in plan.reasons) for seq in some]
+            dropped += self._daemon.ask("dead_erase", writes=writes)
+        return dropped

@@ -1,0 +1,230 @@
+"""Finding the rows to erase, in Milvus and in every version that the history holds.
+
+A filter picks a key if Milvus's row, or any version of it in the history, matches. Then:
+
+    the key's row in Milvus     in Milvus        in the history
+    matches, or there is none   it is deleted    every version is erased
+    does not match              it stays         the versions that matched are erased, unless the
+                                                 present row was made from them by updates
+    is one of several, and      all stay         nothing is erased
+    only some of them match
+
+If Milvus has no row, and the key's last whole row in the history does not match, that row counts as
+the one in Milvus: it may be someone else's, dead or waiting for a refill.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from milvus_queue.core import reducer
+from milvus_queue.core.ops import DELETE_OPS, ITEMLESS_OPS, WHOLE_ROW_OPS, Key, Op, Row, is_erased
+from milvus_queue.core.reducer import Scope
+from milvus_queue.history.erase.plan import Plan, Selection
+from milvus_queue.history.erase.texts import Texts
+from milvus_queue.history.expected import Part, differences, parts_of, slim
+from milvus_queue.history.in_milvus import KEYS_IN_A_FILTER, InMilvus
+from milvus_queue.history.reader import History
+from milvus_queue.history.survey import Survey, Written, belongs, scope_of
+from milvus_queue.milvus.filters.literals import keys_filter
+from milvus_queue.milvus.filters.matcher import matcher
+from roll_journal import Record
+
+
+@dataclass
+class _Life:
+    """A whole row as it was written, and the updates that followed it."""
+
+    row: Row
+    versions: list[tuple[int, int, Row]] = field(default_factory=list)  # record, place, content
+    matched: bool = False  # at any time
+
+
+class Search:
+    """Adds to `plan`, which holds what an earlier run left unfinished."""
+
+    def __init__(
+        self,
+        history: History,
+        stored: InMilvus,
+        selection: Selection,
+        plan: Plan,
+        tick: Callable[[int], object],
+    ) -> None:
+        self._history, self._stored, self._schema = history, stored, stored.schema
+        self._selection, self.plan, self._tick = selection, plan, tick
+        self._matches = matcher(selection.filter, self._schema) if selection.filter else None
+        self.texts = Texts(self._schema, selection.filter)
+        self.in_milvus = 0
+        self.left: set[Key] = set()  # keys that the filter picks, and that cannot be erased alone
+        self.undecided = 0  # versions in the history of which the filter may or may not be true
+        self._keyless: list[Row] = []  # Milvus's rows, where the history may lack their keys
+        self._maybe: set[Key] = set()  # not in Milvus, and matching only once updates are merged
+        stored.catch_up()
+        self._survey = Survey(history, also=self.texts.see)
+        self.gaps = self._survey.gaps
+        others = self._choose_keys()
+        self._find_versions(others)
+        self.filters_left = self.texts.find_quotes(
+            plan, self._remaining_rows, has_gaps=bool(self.gaps)
+        )
+        self.texts.find_reasons(plan, history.shelf)
+
+    def _writes(self) -> Iterator[Written]:
+        """Refused and cleared writes too, and those of an earlier collection of the same name."""
+        fates, names = self._survey.fates, self._stored.names
+
+        def wanted(record: Record) -> bool:
+            named = record.head[1] == names.lane or belongs(names, fates, record)
+            return named and record.head[2] not in ITEMLESS_OPS
+
+        for found in self._survey.writes(wanted):
+            if found.record.head[1] == names.lane or belongs(names, fates, *found[:2]):
+                self._tick(found.record.head[3])
+                yield found
+
+    def _rows(self) -> Iterator[tuple[Written, Part]]:
+        for found in self._writes():
+            if found.write and found.write.op not in DELETE_OPS:
+                yield from ((found, part) for part in parts_of(found, self._schema))
+
+    def _choose_keys(self) -> set[Key]:
+        """Returns the keys that matched once, and that now hold a row which does not."""
+        stored, text = self._stored, self._selection.filter
+        if text:
+            stored.count(text)  # Milvus judges it alone, before the walk joins it to other terms
+        matching = {key for page in stored.key_pages(text) for key in page} if text else set()
+        keys = {*self._selection.ids, *self.plan.keys, *matching}
+        self._maybe, reused = self._keys_in_history(keys) if text else (set(), set())
+        present = set()
+        for row in stored.rows([*keys, *self._maybe]):
+            present.add(key := row[self._schema.key])
+            if key in matching or not text:
+                self.texts.add(row)
+                if self._schema.auto_id:
+                    self._keyless.append(slim(self._schema, row))
+        others = (present | reused) - matching if text else set()
+        self.left = self._shared([*matching])
+        self.plan.keys = keys - others - self.left
+        self.in_milvus = len(self.plan.keys & present)
+        self._maybe -= present | keys
+        return others
+
+    def _keys_in_history(self, keys: set[Key]) -> tuple[set[Key], set[Key]]:
+        """Adds those that match.
+
+        Returns those with an update that may have made them match, and those of `keys` that were
+        last written with a whole row which does not match.
+        """
+        text, maybe, reused = self._selection.filter, set(), set()
+        whole, partial = (matcher(text, self._schema, partial=flag) for flag in (False, True))
+        named = set(re.findall(r"\w+", text)) - {self._schema.key}
+        for _, (_, key, (op, row, _)) in self._rows():
+            if key is None or op == Op.DELETE or is_erased(row):
+                continue
+            verdict = whole(row) if op in WHOLE_ROW_OPS else partial(row)
+            if verdict:
+                keys.add(key)
+                reused.discard(key)
+            elif verdict is False and op in WHOLE_ROW_OPS and key in keys:
+                reused.add(key)
+            elif verdict is None and op not in WHOLE_ROW_OPS and not named.isdisjoint(row):
+                maybe.add(key)
+        return maybe, reused
+
+    def _shared(self, keys: list[Key]) -> set[Key]:
+        """Those with a second row that does not match: a delete by key would take both."""
+        if not keys:
+            return set()
+        if len(keys) <= KEYS_IN_A_FILTER:
+            these, count = keys_filter(self._schema.key, keys), self._stored.count
+            if count(these) <= count(f"({self._selection.filter}) and {these}"):
+                return set()
+            if len(keys) == 1:
+                return set(keys)
+        return self._shared(keys[: len(keys) // 2]) | self._shared(keys[len(keys) // 2 :])
+
+    def _find_versions(self, others: set[Key]) -> None:
+        lives: defaultdict[Key, dict[Scope, _Life]] = defaultdict(dict)
+        for found in self._writes():
+            if found.write is None:
+                self.plan.rows.setdefault(found.record.seq, set())  # no one can tell whose it is
+            elif found.write.op == Op.FILTER_DELETE:
+                self.texts.see_filter(found.record.seq, found.write.items[0])
+            else:
+                for part in parts_of(found, self._schema):
+                    if part.key in others or part.key in self._maybe:
+                        self._follow(lives[part.key], found, part)
+                    elif part.change.op != Op.DELETE:
+                        self._judge(found.record.seq, part)
+        for key, by_scope in lives.items():
+            for life in (life for life in by_scope.values() if life.matched):
+                # A life that still matches cannot be the row in Milvus, since that does not.
+                if key not in others or self._is_match(life.row):
+                    self._erase_life(key, life)
+                else:
+                    self.left.add(key)
+
+    def _is_match(self, row: Row) -> bool:
+        return is_erased(row) or bool(self._matches and self._matches(row))
+
+    def _judge(self, seq: int, part: Part) -> None:
+        place, key, (op, row, _) = part
+        if is_erased(row) or key in self.left:
+            return
+        if key in self.plan.keys or (key is None and self._is_keyless_match(row)):
+            self._erase(seq, place, row)
+        elif self._matches and op in WHOLE_ROW_OPS and self._matches(row) is None:
+            self.undecided += 1
+
+    def _is_keyless_match(self, row: Row) -> bool:
+        if self._is_match(row):
+            return True
+        row, key = slim(self._schema, row), self._schema.key
+        vectors = [(name, row.get(name)) for name in self._schema.vectors]
+        alike = (r for r in self._keyless if all(r.get(name) == v for name, v in vectors))
+        return any(differences(self._schema, row, stored) == [key] for stored in alike)
+
+    def _follow(self, lives: dict[Scope, _Life], found: Written, part: Part) -> None:
+        place, key, change = part
+        assert key is not None
+        seq, write = found.record.seq, found.decoded()
+        if place not in found.fate.applied(len(write.items)):
+            if change.row and not is_erased(change.row) and self._is_match(change.row):
+                self._erase(seq, place, change.row)
+            return
+        scope = scope_of(write)
+        if change.op == Op.DELETE or change.op in WHOLE_ROW_OPS:
+            for ended in [lives.pop(where) for where in [*lives] if scope.covers(where)]:
+                if ended.matched:
+                    self._erase_life(key, ended)
+        if change.op != Op.DELETE:
+            life = lives.setdefault(scope, _Life({}))
+            life.row = reducer.merged(life.row, change)
+            life.versions.append((seq, place, change.row))
+            life.matched |= self._is_match(life.row)
+
+    def _erase_life(self, key: Key, life: _Life) -> None:
+        if key in self._maybe:
+            self.plan.keys.add(key)
+        for version in life.versions:
+            self._erase(*version)
+
+    def _erase(self, seq: int, place: int, row: Row) -> None:
+        if not is_erased(row):
+            self.plan.rows.setdefault(seq, set()).add(place)
+            self.texts.add(row)
+
+    def _remaining_rows(self) -> Iterator[Row]:
+        for found, (place, _, change) in self._rows():
+            if place not in self.plan.rows.get(found.record.seq, ()):
+                yield change.row
+
+    def add_written_since(self, stop: int) -> None:
+        """What was written to the keys after the search, and before their delete at `stop`."""
+        self._survey = Survey(self._history, self._survey.end, self.texts.see)
+        for found, (place, key, change) in self._rows():
+            if found.record.seq < stop and key in self.plan.keys and change.op != Op.DELETE:
+                self._erase(found.record.seq, place, change.row)
+        self.texts.find_reasons(self.plan, self._history.shelf)

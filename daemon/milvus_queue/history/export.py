@@ -1,0 +1,81 @@
+"""The history as lines of JSON, each with what became of its row."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from milvus_queue.core import records
+from milvus_queue.history.reader import History
+from milvus_queue.history.survey import Names, Survey, Written, belongs, is_a, written
+from milvus_queue.store.fates import WRITE_RECORDS
+from milvus_queue.store.json_lines import lines_of
+from roll_journal import Damaged, Gap, Record
+
+Lines = list[dict[str, Any]]
+
+
+class Export:
+    """Gives each write's lines, each gap, each damaged write's error, and None when it waits."""
+
+    def __init__(self, history: History, names: Names | None, since: float, until: float) -> None:
+        history.skip_to(since)
+        self._names, self._since, self._until = names, since, until
+        self._history, self._survey = history, Survey(history)
+        self._fates = self._survey.fates
+
+    def _is_chosen(self, record: Record) -> bool:
+        if not self._since <= record.time < self._until:
+            return False
+        names = self._names
+        return not names or record.head[1] == names.lane or belongs(names, self._fates, record)
+
+    def so_far(self, stop: float = math.inf) -> Iterator[Lines | Gap | Damaged]:
+        yield from (g for g in self._survey.gaps if self._history.first <= g.first < stop)
+        for found in self._survey.writes(self._is_chosen, stop=stop):
+            yield self._lines(found)
+
+    def follow(self) -> Iterator[Lines | Gap | Damaged | None]:
+        """An attended write is acknowledged only by its answer, so it and later ones wait."""
+        yield from self.so_far(start := self._fates.first_unanswered() or self._survey.end)
+        waiting: deque[Record] = deque()
+        for record in self._history.records(start, follow=True):
+            if record is not None and record[0] >= self._survey.end:
+                self._fates.see(record)
+            if is_a(record, *WRITE_RECORDS) and self._is_chosen(record):
+                waiting.append(record)
+            while waiting and not self._is_unanswered(waiting[0]):
+                yield self._lines(written(waiting.popleft(), self._fates))
+            if not isinstance(record, Record):
+                yield record
+                if time.time() >= self._until:
+                    return
+
+    def _is_unanswered(self, record: Record) -> bool:
+        return record.head[0] == records.ATTEND and self._fates.is_pending(record)
+
+    def _lines(self, found: Written) -> Lines | Damaged:
+        record = found.record
+        if found.fate.state == "refused":
+            return []
+        try:
+            lines = lines_of(record, found.decoded())
+        except Damaged as error:
+            return error
+        names, fates = self._names, self._fates
+        if (
+            names
+            and record.head[1] != names.lane
+            and not belongs(names, fates, record, found.write)
+        ):
+            return []
+        # `enqueue` takes the lines of one collection only, whatever names it was written under.
+        home = names.lane if names else fates.collection_of(record) or record.head[1]
+        for line, state in zip(lines, fates.states_of(record, len(lines)), strict=True):
+            line["collection"] = home
+            # Without the journal that follows an archive, nothing says how a write ended.
+            line["state"] = (
+                "unknown" if state == "pending" and not self._history.directory else state
+            )
+        return lines

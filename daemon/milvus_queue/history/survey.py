@@ -1,0 +1,143 @@
+"""The writes in a history, each with what became of it.
+
+A write's fate is recorded after the write. So the heads are read first, and the bodies afterwards.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeGuard
+
+import msgpack
+
+from milvus_queue.core import records
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import DEFAULT_PARTITION, DELETE_OPS, ITEMLESS_OPS, Key, Op, Write
+from milvus_queue.core.reducer import Scope
+from milvus_queue.history.reader import History, bodies_where
+from milvus_queue.store.bodies import decode
+from milvus_queue.store.fates import WRITE_RECORDS, Fate, Fates
+from roll_journal import Damaged, Gap, Record
+
+WIPES = (Op.TRUNCATE, Op.DROP)
+
+
+def is_a(record: object, *kinds: int) -> TypeGuard[Record]:
+    """Whether it is a record of one of these types, which must be among those that name a lane."""
+    if not isinstance(record, Record) or not isinstance(record.head, tuple | list):
+        return False
+    return len(record.head) > 3 and record.head[0] in kinds
+
+
+class Names(NamedTuple):
+    """A collection's name, and the aliases that it has now."""
+
+    lane: str
+    aliases: Sequence[str] = ()
+
+
+class Written(NamedTuple):
+    record: Record
+    write: Write | None  # None if the record's body is damaged
+    fate: Fate
+    made_keys: Sequence[Key] = ()  # those that Milvus gave its rows, if the journal has them
+
+    def decoded(self) -> Write:
+        """Raises `Damaged` if the body is."""
+        if self.write is None:
+            raise Damaged(f"cannot read write {self.record.seq}: its payload is damaged on disk")
+        return self.write
+
+
+def written(record: Record, fates: Fates, answer: Record | None = None) -> Written:
+    try:
+        write = decode(record)
+    except InvalidWrite:
+        write = None
+    keys = msgpack.unpackb(answer.body) if answer and answer.body else ()
+    return Written(record, write, fates.of(record), keys)
+
+
+def scope_of(write: Write) -> Scope:
+    """With no partition named, a delete covers them all and a row goes to the default one."""
+    everywhere = write.op in DELETE_OPS or write.op in ITEMLESS_OPS
+    return Scope(write.partition or ("" if everywhere else DEFAULT_PARTITION), write.namespace)
+
+
+def belongs(names: Names, fates: Fates, record: Record, write: Write | None = None) -> bool:
+    """Whether a write went to this collection. Before its body is read, whether it may have.
+
+    Format 1 did not record that a name turned out to be an alias. So a write under the name of a
+    present alias counts too, unless it was checked against a collection that had that name then.
+    """
+    home = fates.collection_of(record)
+    unresolved = record.head[0] == records.WRITE and not (write and write.collection_id)
+    return home == names.lane or (unresolved and home in names.aliases)
+
+
+class Survey:
+    """One reading of the heads, from `start` to the end of the history as it is now."""
+
+    def __init__(
+        self,
+        history: History,
+        start: int | None = None,
+        also: Callable[[Record | Gap], None] | None = None,
+    ) -> None:
+        self.history, self.fates = history, Fates()
+        self.start = start or history.first
+        self.gaps = [history.pruned] if history.pruned and not start else []
+        self.itemless: list[Record] = []  # truncates, drops and changes of unknown content
+        for record in history.records(self.start, sieve=bodies_where(_has_small_body)):
+            if record is None:
+                continue
+            self.fates.see(record)
+            if isinstance(record, Gap):
+                self.gaps.append(record)
+            elif is_a(record, *WRITE_RECORDS) and record.head[2] in ITEMLESS_OPS:
+                self.itemless.append(record)
+            if also:
+                also(record)
+        self.end = history.end
+
+    def wipes(self, names: Names) -> list[Written]:
+        """The collection's truncates and drops that took effect."""
+        found = (written(r, self.fates) for r in self.itemless if belongs(names, self.fates, r))
+        return [w for w in found if w.write and w.write.op in WIPES and w.fate.state == "delivered"]
+
+    def writes(
+        self, wanted: Callable[[Record], bool], start: int | None = None, stop: float = math.inf
+    ) -> Iterator[Written]:
+        """The `wanted` writes, in order. One whose keys Milvus made comes when they were made."""
+        made = self.fates.made_keys
+        answered: dict[int, Record] = {}  # an answer that is still to come, and its write
+
+        def needed(record: Record) -> bool:
+            return record.seq in answered or (is_a(record, *WRITE_RECORDS) and wanted(record))
+
+        start, stop = start or self.start, min(stop, self.end)
+        for record in self.history.records(start, stop, bodies_where(needed)):
+            if isinstance(record, Gap):
+                if not any(gap.first <= record.first <= gap.last for gap in self.gaps):
+                    raise Damaged(f"records {record} were removed while they were being read")
+            elif record is None or not needed(record):
+                continue
+            elif record.seq in answered:
+                yield written(answered.pop(record.seq), self.fates, record)
+            elif made.get(record.seq, stop) < stop:
+                answered[made[record.seq]] = record
+            else:
+                yield written(record, self.fates)
+
+    def writes_to(
+        self, names: Names, start: int | None = None, stop: float = math.inf
+    ) -> Iterator[Written]:
+        for found in self.writes(lambda record: belongs(names, self.fates, record), start, stop):
+            if belongs(names, self.fates, found.record, found.write):
+                yield found
+
+
+def _has_small_body(record: Record) -> bool:
+    """Answers list the keys that Milvus made, and itemless writes say which partition they hit."""
+    return is_a(record, records.ANSWER) or (
+        is_a(record, *WRITE_RECORDS) and record.head[2] in ITEMLESS_OPS
+    )

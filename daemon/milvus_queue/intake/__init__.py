@@ -1,0 +1,1 @@
+"""The one way in for a write: admit, validate, journal, acknowledge."""

@@ -1,0 +1,64 @@
+"""The rights of a call's own token, as each step of serving the call needs them."""
+
+from dataclasses import dataclass
+
+from milvus_queue.delivery.advice import Advice
+from milvus_queue.milvus import methods, offline, proto, writes
+from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.link import Link
+from milvus_queue.proxy.call import Call
+from milvus_queue.reads.read_your_writes import ReadYourWrites
+from milvus_queue.rights.rights import Rights, Unverified
+
+
+@dataclass(eq=False)
+class Access:
+    """A check raises Milvus's refusal as a `Fault`, or `MilvusAway` if only Milvus can say."""
+
+    _link: Link
+    _catalog: Catalog
+    _rights: Rights
+    _earlier_writes: ReadYourWrites
+    _advice: Advice
+
+    async def admit(self, call: Call) -> None:
+        try:
+            await self._rights.admit(call.authorization)
+        except Unverified:
+            why = "The daemon does not know this token, and only Milvus can check it."
+            raise self._advice.degraded(call.method, None, why) from None
+
+    async def require(self, call: Call, lane: str) -> None:
+        """For a write, before any of it is recorded."""
+        try:
+            await self._rights.require(call.authorization, call.method, lane)
+        except Unverified:
+            why = f"This token has not been seen to hold {call.method} on {lane}."
+            raise self._advice.degraded(call.method, None, why) from None
+
+    async def can_deliver(self, call: Call, lane: str) -> bool:
+        """Whether the daemon's own token could deliver this write, were it journaled."""
+        if not self._rights.enforced:
+            return True
+        if not (self._catalog.known(lane) or self._link.away):
+            await self._earlier_writes.resolve(call.method, lane)
+        if not (collection := self._catalog.known(lane)):
+            return False
+        needed = writes.delivering_methods(collection, self._link.server, call.method)
+        return await self._rights.can_deliver(collection.lane, needed)
+
+    def was_seen_to_hold(self, call: Call, lane: str) -> bool:
+        # Milvus has one right for both kinds of search.
+        right = "Search" if call.method == "HybridSearch" else call.method
+        return self._rights.holds(call.authorization, right, lane)
+
+    def view(self, call: Call) -> offline.View | None:
+        return self._rights.view(call.authorization)
+
+    async def prepare_for_outage(self, call: Call) -> None:
+        """After a call, learn its caller's other rights on the collections that it named."""
+        if self._rights.enforced and call.method in proto.METHODS:
+            changed = call.method in methods.CHANGES
+            await self._rights.prepare(
+                call.authorization, call.database, call.lanes(), changed=changed
+            )

@@ -1,0 +1,90 @@
+"""Holding a call that cannot be served yet, as a connection pooler does.
+
+A call is held until just before its caller's deadline, and only while the trouble is younger than
+`[port] wait`. So a restart, a stall or a failover of Milvus is invisible, and a long outage does
+not make every call slow to fail.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from milvus_queue.concurrency.admission import WaitingRoom
+from milvus_queue.concurrency.signals import now
+from milvus_queue.core.circuit import backoff_s
+from milvus_queue.core.errors import MilvusAway, Overloaded, QueueFull
+from milvus_queue.core.settings import Live
+from milvus_queue.core.tracebacks import stripped
+from milvus_queue.delivery.senders import Senders
+from milvus_queue.milvus import proto
+from milvus_queue.milvus.link import Link
+from milvus_queue.proxy.call import Call
+
+T = TypeVar("T")
+
+NOT_KEPT = "This call was not carried out, and is not queued."
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.02, 1.0
+
+
+@dataclass(eq=False)
+class Holder:
+    _link: Link
+    _senders: Senders
+    _room: WaitingRoom
+    _live: Live
+    failed_for_outage: int = 0
+
+    async def until_served(
+        self, call: Call, attempt: Callable[[], Awaitable[T]], cause: str = ""
+    ) -> T:
+        """Try until `attempt` raises none of the errors which say that it did nothing.
+
+        Calls that give a `cause` wait apart, and cannot crowd the others out of the waiting room.
+        """
+        tries = 0
+        while True:
+            try:
+                return await attempt()
+            except (MilvusAway, QueueFull, Overloaded) as error:
+                refusal = type(error)(f"{stripped(error)} {NOT_KEPT}", **vars(error))
+            tries += 1
+            try:
+                worth_trying = await self._wait(call, refusal, tries, cause)
+            except Overloaded as full:
+                raise Overloaded(f"{full}. {refusal}") from None
+            if not worth_trying:
+                self.failed_for_outage += isinstance(refusal, MilvusAway)
+                raise refusal
+
+    async def _wait(self, call: Call, refusal: Exception, tries: int, cause: str) -> bool:
+        """Returns whether the call should be tried again."""
+        link = self._link
+        if isinstance(refusal, MilvusAway) and not refusal.worth_holding:
+            return False
+        if not link.up and not isinstance(refusal, Overloaded):
+            with self._room.place(cause or "Milvus", call.size):
+                return await link.changed.until(
+                    lambda: link.up, self._patience_s(call, link.down_at)
+                )
+        lanes = call.lanes() if call.method in proto.METHODS else []
+        sender = next((o for o in map(self._senders.of, lanes) if o.held_up), None)
+        if not (patience_s := self._patience_s(call, sender.held_up_since() if sender else now())):
+            return False
+        with self._room.place(cause or (sender.lane if sender else "its turn"), call.size):
+            if (
+                sender
+                and isinstance(refusal, MilvusAway)
+                and (sender.paused or sender.behind(call.seq))
+            ):
+                return await sender.changed.until(
+                    lambda: not (sender.held_up and (sender.paused or sender.behind(call.seq))),
+                    patience_s,
+                )
+            delay_s = backoff_s(tries, _FIRST_RETRY_S, _LONGEST_RETRY_S, link.chance())
+            await asyncio.sleep(min(delay_s, patience_s))
+            return delay_s < patience_s
+
+    def _patience_s(self, call: Call, trouble_since: float) -> float:
+        give_up_at = min(trouble_since, call.arrived_at) + self._live.settings.port.wait
+        return max(min(give_up_at - now(), call.patience_s()), 0)

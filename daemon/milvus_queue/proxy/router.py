@@ -1,0 +1,65 @@
+"""Serving one call: by its kind, and again and again while it is held."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from milvus_queue.core.errors import Forbidden, MilvusAway, Overloaded, QueueFull
+from milvus_queue.intake.refusals import Refusals
+from milvus_queue.milvus import methods
+from milvus_queue.proxy.access import Access
+from milvus_queue.proxy.call import Call
+from milvus_queue.proxy.changes import Changes
+from milvus_queue.proxy.forward import Forwarder
+from milvus_queue.proxy.hold import Holder
+from milvus_queue.proxy.writes import Writes
+from milvus_queue.reads.read_your_writes import ReadYourWrites
+from milvus_queue.store.ledger import Ledger
+
+
+@dataclass(eq=False)
+class Calls:
+    _ledger: Ledger
+    _access: Access
+    _writes: Writes
+    _changes: Changes
+    _forwarder: Forwarder
+    _holder: Holder
+    _earlier_writes: ReadYourWrites
+    _refusals: Refusals
+
+    async def admit(self, call: Call) -> None:
+        """Judge a call by its token. A listener does this before it reads the message."""
+        attempt = partial(self._access.admit, call)
+        await self._holder.until_served(call, attempt, cause="a check of its token")
+
+    async def serve(self, call: Call) -> bytes:
+        """Raises `QueueError`, or a `Fault` whose gRPC status is the caller's to have."""
+        call.seq = self._ledger.last
+        try:
+            reply = await self._holder.until_served(call, partial(self._attempt, call))
+        except (MilvusAway, QueueFull, Overloaded, Forbidden) as error:
+            if call.method in methods.WRITES:
+                self._refusals.note(error, call.request.collection_name)
+            raise
+        await self._access.prepare_for_outage(call)
+        return reply
+
+    async def await_milvus(self, call: Call) -> None:
+        """Hold a call that the listener relays itself, such as a stream, until Milvus is there."""
+        await self.admit(call)
+        attempt = partial(self._earlier_writes.require_milvus, call.method, None)
+        await self._holder.until_served(call, attempt)
+
+    async def _attempt(self, call: Call) -> bytes:
+        if call.method in methods.WRITES:
+            return await self._writes.serve(call)
+        await self._access.admit(call)  # again, since the token may be revoked while a call is held
+        try:
+            if call.method not in methods.READS:  # the mirror may answer those
+                await self._earlier_writes.require_milvus(call.method, None)
+            changes = call.method in methods.CHANGES
+            return await (self._changes if changes else self._forwarder).serve(call)
+        except (MilvusAway, Overloaded):
+            if (reply := self._forwarder.from_catalog(call)) is None:
+                raise
+            return reply

@@ -1,0 +1,105 @@
+"""The Python client's reads, which take `MilvusClient`'s arguments and give plain values."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from milvus_queue.concurrency.admission import Admission
+from milvus_queue.concurrency.signals import now
+from milvus_queue.core.answers import Mirrored
+from milvus_queue.core.errors import InvalidRequest, InvalidWrite
+from milvus_queue.delivery.advice import Advice
+from milvus_queue.milvus import faults
+from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.fields.base import Unsupported
+from milvus_queue.milvus.link import Link
+from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.reads import Read
+from milvus_queue.milvus.refresher import Refresher
+from milvus_queue.reads.reads import ReadCall, Reads
+from milvus_queue.store.ledger import Ledger
+
+_WAIT_SHARE = 0.9  # of a caller's deadline, which leaves time to tell it why
+_CALLERS_MISTAKES = faults.NOT_FOUND | {101, faults.NO_PARTITION, 201}  # 101 and 201: not loaded
+
+
+@dataclass(eq=False)
+class ClientReads:
+    _ledger: Ledger
+    _link: Link
+    _catalog: Catalog
+    _refresher: Refresher
+    _reads: Reads
+    _admission: Admission
+    _advice: Advice
+
+    async def collection(self, operation: str, lane: str, *, fresh: bool = False) -> Collection:
+        known = self._catalog.known(lane)
+        try:
+            return known if known and not fresh else await self._refresher.look_up(lane)
+        except Fault as fault:
+            raise self._failure(operation, lane, fault) from None
+
+    async def read(
+        self, operation: str, lane: str, read: Read, timeout_s: float, size: int = 0
+    ) -> list[Any]:
+        """A read that fails on an outdated schema gets one more try."""
+        deadline = now() + timeout_s
+        try:
+            async with asyncio.timeout(timeout_s):
+                may_have_moved = lane in self._catalog.aliases and await self._link.worth_calling()
+                known = await self.collection(operation, lane, fresh=may_have_moved)
+                try:
+                    return await self._read(operation, known, read, deadline, size)
+                except InvalidRequest:
+                    if self._link.away:
+                        raise
+                    fresh = await self.collection(operation, lane, fresh=True)
+                    if fresh.schema.fingerprint == known.schema.fingerprint:
+                        raise
+                    return await self._read(operation, fresh, read, deadline, size)
+        except TimeoutError:
+            why = f"Milvus gave no result within {timeout_s:.3g} s."
+            raise self._advice.degraded(operation, lane, why) from None
+
+    async def _read(
+        self, operation: str, collection: Collection, read: Read, deadline: float, size: int
+    ) -> list[Any]:
+        lane = collection.lane
+        method, request = read.call(collection)
+
+        async def send(changed: Message | None) -> bytes:
+            async with self._admission.admit(size):
+                await self._link.opened(lane, timeout_s := max(deadline - now(), 0.001))
+                return await self._link.exchange(method, changed or request, timeout_s)
+
+        wait_s = (deadline - now()) * _WAIT_SHARE
+        call = ReadCall(
+            operation, method, lane, request, send, send, wait_s, size, self._ledger.last
+        )
+        try:
+            reply, mirror_age_s = await self._reads.serve(call)
+            results = read.result(collection, self._link.accepted(method, reply))
+            return results if mirror_age_s is None else Mirrored(results, mirror_age_s)
+        except Fault as fault:
+            raise self._failure(operation, lane, fault) from None
+        except (Unsupported, InvalidWrite) as error:
+            raise InvalidRequest(f"cannot decode {error}; read {lane} through the port") from None
+
+    async def stored(self, lane: str, filter: str, timeout_s: float) -> bytes:
+        """Milvus's own QueryResults for an operator: it waits for no write, and merges none in."""
+        if not await self._link.worth_calling():
+            raise self._advice.degraded("query", lane)
+        read = Read(filter, consistency_level="Strong")
+        method, request = read.call(await self.collection("query", lane))
+        try:
+            reply = await self._link.call(method, request, max(timeout_s, 0.001))
+        except Fault as fault:
+            raise self._failure("query", lane, fault) from None
+        return bytes(reply.SerializeToString())
+
+    def _failure(self, operation: str, lane: str, fault: Fault) -> Exception:
+        if fault.may_be_row_fault or fault.code in _CALLERS_MISTAKES:
+            return InvalidRequest(f"Milvus refuses the {operation} on {lane}: {fault.reason}")
+        return self._advice.no_result(operation, lane, fault)

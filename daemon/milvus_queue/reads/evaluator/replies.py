@@ -1,0 +1,113 @@
+"""Milvus's replies to a Query and a Search: reading hits from one, and writing one from hits."""
+
+from typing import Any
+
+from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.ops import Row
+from milvus_queue.milvus import proto
+from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.columns import COUNT, count_in, read_columns
+from milvus_queue.milvus.fields import nested, scalars
+from milvus_queue.milvus.fields.base import FieldType, Unsupported
+from milvus_queue.milvus.proto import Message, common, milvus
+from milvus_queue.milvus.schema import DYNAMIC, Schema
+from milvus_queue.reads.evaluator.matches import Found, Hit
+from milvus_queue.reads.evaluator.questions import Outputs, Question
+from milvus_queue.reads.evaluator.rows import Inexact
+
+_PADDING: dict[type[FieldType], Any] = {
+    scalars.Bool: False,
+    scalars.Text: "",
+    nested.Json: "",
+    nested.Array: [],
+}
+
+
+def rows_in(columns: Message, schema: Schema) -> list[Row]:
+    """In the journal's form. Raises `Inexact`."""
+    # Lite adds the dynamic column to the rows of any collection.
+    wanted = [c for c in columns if schema.dynamic or c.field_name != DYNAMIC]
+    try:
+        return read_columns(wanted, schema)
+    except (InvalidWrite, Unsupported) as error:
+        raise Inexact(f"Milvus's rows do not fit the schema that is known: {error}") from None
+
+
+def decode(question: Question, reply: Message) -> Found:
+    """Raises `Inexact`."""
+    schema = question.collection.schema
+    if question.outputs is None:
+        return Found(count=count_in(reply))
+    if question.target is None:
+        return Found(
+            hits=[[Hit(0, row[schema.key], row) for row in rows_in(reply.fields_data, schema)]]
+        )
+    results, sign = reply.results, question.target.sign
+    keys = proto.keys_in(results.ids)
+    rows = rows_in(results.fields_data, schema) if keys else []
+    hits = [
+        Hit(sign * score, key, (rows[at] if rows else {}) | {schema.key: key})
+        for at, (key, score) in enumerate(zip(keys, results.scores, strict=True))
+    ]
+    found, start = Found(), 0
+    for count in results.topks or [0] * len(question.target.vectors):
+        found.hits.append(hits[start : (start := start + count)])
+    return found
+
+
+def encode(question: Question, found: Found) -> bytes:
+    return bytes(_reply(question, found).SerializeToString())
+
+
+def _reply(question: Question, found: Found) -> Message:
+    collection, outputs, target = question.collection, question.outputs, question.target
+    named = {"status": common.Status(), "collection_name": collection.name}
+    if outputs is None:
+        reply = milvus.QueryResults(**named, output_fields=[COUNT])
+        column = reply.fields_data.add(field_name=COUNT, type=proto.schema.Int64)
+        column.scalars.long_data.data.append(found.count)
+        return reply
+    hits = [hit for some in found.hits for hit in some]
+    reply = milvus.SearchResults(**named) if target else milvus.QueryResults(**named)
+    table = reply.results if target else reply
+    table.primary_field_name = collection.schema.key
+    table.output_fields.extend(outputs.names)
+    _write_columns(table.fields_data, collection, outputs, [hit.row or {} for hit in hits])
+    if target:
+        table.topks.extend(map(len, found.hits))
+        table.num_queries, table.top_k = len(found.hits), max(table.topks)
+        scores = [target.sign * hit.cost + 0.0 for hit in hits]
+        table.scores.extend(s if target.decimals < 0 else round(s, target.decimals) for s in scores)
+        is_text = isinstance(collection.schema.fields[collection.schema.key].type, scalars.Text)
+        ids = table.ids.str_id if is_text else table.ids.int_id
+        ids.SetInParent()
+        ids.data.extend(hit.key for hit in hits)
+    return reply
+
+
+def _write_columns(
+    columns: Message, collection: Collection, outputs: Outputs, rows: list[Row]
+) -> None:
+    """Unlike a write, a reply keeps a place for each null scalar."""
+    schema = collection.schema
+    declared = {field.name: field for field in collection.described.schema.fields}
+    for name in outputs.fields:
+        field, values = schema.fields[name], [row.get(name) for row in rows]
+        column = columns.add(field_name=name, type=field.data_type, field_id=declared[name].fieldID)
+        if declared[name].nullable:
+            column.valid_data.extend(value is not None for value in values)
+        if field.type.slot == "scalars":
+            padding = _PADDING.get(type(field.type), 0)
+            values = [padding if value is None else value for value in values]
+        field.type.write(getattr(column, field.type.slot), [v for v in values if v is not None])
+    if outputs.dynamic is None or outputs.dynamic:
+        extras = [
+            {
+                key: value
+                for key, value in row.items()
+                if key not in schema.fields and (outputs.dynamic is None or key in outputs.dynamic)
+            }
+            for row in rows
+        ]
+        column = columns.add(field_name=DYNAMIC, type=proto.schema.JSON, is_dynamic=True)
+        nested.Json().write(column.scalars, extras)

@@ -1,0 +1,168 @@
+"""One collection's mirror, and the task that keeps it.
+
+It answers when it is `ready`. When it is `stale` in known rows, it answers what they cannot change.
+
+state      means                                                  ends when
+checking   its files are being verified, after a start            they are; if damaged, it fills
+filling    it has never had every row                             a copy from Milvus ends
+ready      it has every row, and every write that has settled
+stale      it may have missed a change                            the rows are fetched again
+off        it has no files: too many rows, too little disk, or    the cause has passed
+           a collection that cannot be answered exactly
+"""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from milvus_queue.concurrency.signals import Signal, now
+from milvus_queue.core.circuit import backoff_s
+from milvus_queue.reads.evaluator.rows import Inexact
+from milvus_queue.reads.mirror.follower import Replica
+from milvus_queue.reads.mirror.store import MirrorDamaged
+from milvus_queue.reads.mirror.upkeep import (
+    FIRST_BACKOFF_S,
+    LONGEST_BACKOFF_S,
+    NoRoom,
+    Replaced,
+    Upkeep,
+    Upstream,
+)
+
+log = structlog.get_logger()
+
+TICK_S = 0.5  # writes gather for this long, since each transaction syncs the journal's disk
+
+
+class Mirror:
+    def __init__(
+        self, lane: str, directory: Path, upstream: Upstream, empty_at: int | None
+    ) -> None:
+        """`empty_at` is a record at which the collection is known to have had no rows."""
+        self.lane, self._directory, self._upstream = lane, directory, upstream
+        self._empty_at = empty_at
+        self.replica: Replica | None = None
+        self._upkeep: Upkeep | None = None
+        self._changed, self._wake = Signal(), Signal()
+        self._woken = self._worth_trying = False
+        self._off: str | None = None  # why it has no files
+
+    @property
+    def state(self) -> str:
+        if not self.replica:
+            return "off" if self._off else "checking"
+        if self.replica.exact:
+            return "ready"
+        return "filling" if self.replica.header.copied_at is None else "stale"
+
+    def age_s(self) -> float | None:
+        return self._upkeep.age_s() if self._upkeep else None
+
+    def status(self) -> dict[str, Any]:
+        replica, reason = self.replica, self._off
+        if replica and self._upkeep:
+            reason = self._upkeep.delay or replica.missed
+        rows = replica.header.rows if replica else 0
+        return {"state": self.state, "rows": rows, "age_s": self.age_s(), "reason": reason}
+
+    def try_again(self) -> None:
+        """Milvus is back, or a setting has changed."""
+        if self._upkeep:
+            self._upkeep.try_again()
+        self._worth_trying = True
+        self._wake_up()
+
+    def _wake_up(self) -> None:
+        self._woken = True
+        self._wake.fire()
+
+    async def caught_up(self, timeout_s: float) -> Replica | None:
+        """The replica, if by then it has every settled write, and is exact but for its doubts."""
+        upstream = self._upstream
+
+        def is_decided() -> bool:
+            if not (replica := self.replica):
+                return self._off is not None
+            # A write that a crash has cut off is about to be recorded as one that may have landed.
+            sender = upstream.senders.of(self.lane)
+            outdated = replica.collection is not upstream.catalog.collections.get(self.lane)
+            if replica.behind or outdated:
+                self._wake_up()
+            cut_off = not sender.sending and any(map(sender.abandoned, sender.lanes().values()))
+            return not (replica.behind or outdated or cut_off)
+
+        decided = await self._changed.until(is_decided, max(timeout_s, 0))
+        return self.replica if decided and self.replica and self.replica.whole else None
+
+    async def save(self, timeout_s: float) -> None:
+        if upkeep := self._upkeep:
+            upkeep.save_soon()
+            self._wake_up()
+            await self._changed.until(lambda: not upkeep.has_to_save(), timeout_s)
+
+    async def run(self) -> None:
+        """Nothing that goes wrong here may stop the daemon: a mirror is only a cache."""
+        failures = 0
+        while True:
+            began, was_off = now(), self._off
+            try:
+                await self._keep()
+            except Exception as error:
+                failures = failures + 1 if was_off and now() < began + LONGEST_BACKOFF_S else 1
+                rest_s = backoff_s(failures, FIRST_BACKOFF_S, LONGEST_BACKOFF_S, 1)
+                if isinstance(error, Inexact):
+                    rest_s = self._upstream.live.settings.mirror.refresh
+                self._off = str(error) or "it is being built again"
+                if self._off != was_off and not isinstance(error, Replaced):
+                    unforeseen = not isinstance(error, Inexact | NoRoom | MirrorDamaged)
+                    log.warning(
+                        "mirror discarded",
+                        collection=self.lane,
+                        reason=self._off,
+                        exc_info=unforeseen,
+                    )
+            self._empty_at, self._worth_trying = None, False
+            self._changed.fire()
+            await self.discard()
+            await self._wake.until(lambda: self._worth_trying, rest_s)
+
+    async def discard(self) -> None:
+        """For use while its task has no files open."""
+        self._off = self._off or "it is no longer wanted"
+        self._changed.fire()
+        await self._upstream.workers.run(
+            partial(shutil.rmtree, self._directory, ignore_errors=True)
+        )
+
+    async def _keep(self) -> None:
+        upstream = self._upstream
+        collection = upstream.collection(self.lane)
+        upstream.require_room()
+        replica = Replica(collection, upstream.ledger, upstream.link.server, upstream.workers)
+        try:
+            await replica.open(self._directory)
+            self._adopt(replica)
+            upkeep = Upkeep(replica, upstream, self._changed, copy=self._empty_at is not None)
+            self.replica, self._upkeep = replica, upkeep
+            await replica.replay()
+            await replica.catch_up()
+            while True:
+                self._woken = False
+                await upkeep.follow()
+                await upkeep.fetch_if_due()
+                await self._wake.until(lambda: self._woken or replica.damage, TICK_S)
+        finally:
+            self.replica = self._upkeep = None
+            await replica.close()
+
+    def _adopt(self, replica: Replica) -> None:
+        header, source = replica.header, self._upstream.identity_of(replica.collection)
+        if header.source not in ("", source):
+            raise Replaced
+        if self._empty_at is not None and not header.source:
+            header.applied, header.complete = self._empty_at, True
+            header.copied_at = self._upstream.ledger.journal.clock()
+        header.source = source

@@ -1,0 +1,222 @@
+"""One mirror's files. Calls block, and must not overlap.
+
+    DIRECTORY/rows.db   SQLite: each row less its float32 vectors, and the header
+    DIRECTORY/vectors   see `vectors`
+
+A new vector goes to a free slot and is synced before the transaction that names it, so a crash
+leaves the previous state whole. The header holds the sum of every row's checksum. That is verified
+at each opening, and after that the files must change only through this class.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_intdigest as checksum
+
+from milvus_queue.core.ops import Key
+from milvus_queue.milvus.schema import Schema
+from milvus_queue.reads.evaluator.rows import Matrix, Stored
+from milvus_queue.reads.mirror.vector_file import VectorFile
+from roll_journal import files
+
+_TABLES = """
+CREATE TABLE IF NOT EXISTS header (packed, checksum);
+CREATE TABLE IF NOT EXISTS rows (slot INTEGER PRIMARY KEY, key UNIQUE, part, record, ahead_until);
+"""
+_SELECT = "SELECT slot, key, part, record FROM rows"
+_WHOLE = "SELECT slot, key, part, record, ahead_until FROM rows"
+_AT_ONCE = 500  # values in one statement
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+
+
+class MirrorDamaged(Exception):
+    """The files are not as they were left."""
+
+
+class Header(msgspec.Struct):
+    source: str = ""  # the journal, the server and the collection that the rows are of
+    applied: int = 0  # the collection's writes up to this record are accounted for
+    copied_at: float | None = None  # when the latest whole copy from Milvus began
+    complete: bool = False  # no change since then can have been missed, but to the `doubts`
+    doubts: set[Key] = set()  # keys whose rows must be fetched from Milvus
+    only_deletes_in_doubt: bool = False  # so each of those rows is as it is here, or is gone
+    rows: int = 0
+    total: int = 0  # of the rows' checksums
+
+
+class Store:
+    """A `Rows`. It is of no use once it has raised `MirrorDamaged`, OSError or sqlite3.Error."""
+
+    def __init__(self, directory: Path, schema: Schema) -> None:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._paths = directory / "rows.db", directory / "vectors"
+        self._paths[0].touch(mode=0o600)
+        self._mapped, self.header = schema.float_vectors, Header()
+        self._vectors = VectorFile(self._paths[1], schema)
+        self._free: list[int] = []
+        self._freed: list[int] = []  # by the open transaction, so they must not be written yet
+        self._connect()
+
+    def _connect(self) -> None:
+        self._db = sqlite3.connect(self._paths[0], check_same_thread=False)
+
+    def verify(self) -> None:
+        """Must come first, and reads every byte."""
+        self._db.executescript(f"PRAGMA secure_delete = ON; {_TABLES}")
+        if self._db.execute("PRAGMA integrity_check(1)").fetchall() != [("ok",)]:
+            raise MirrorDamaged("SQLite finds fault with rows.db")
+        for packed, expected in self._db.execute("SELECT packed, checksum FROM header").fetchall():
+            if type(packed) is not bytes or str(checksum(packed)) != expected:
+                raise MirrorDamaged("the header fails its checksum")
+            self.header = msgspec.msgpack.decode(packed, type=Header)
+        taken, total = [], 0
+        for entry in self._db.execute(_WHOLE):
+            if not (0 <= entry[0] < self._vectors.slots and type(entry[3]) is bytes):
+                raise MirrorDamaged("a row is malformed, or its vectors are missing")
+            taken.append(entry[0])
+            total += self._checksum(*entry)
+        if (len(taken), total % (1 << 64)) != (self.header.rows, self.header.total):
+            raise MirrorDamaged("the rows fail their checksum")
+        self._free = sorted(set(range(self._vectors.slots)).difference(taken), reverse=True)
+        self._vectors.occupy(taken)
+        self._vectors.vacate(self._free)  # a crash may have left old vectors there
+        self._left = self._stamps()
+
+    def _checksum(self, slot: int, key: Key, part: str, record: bytes, ahead_until: int) -> int:
+        seed = checksum(repr((slot, key, part, ahead_until)).encode())
+        return checksum(record, checksum(self._vectors.read(slot), seed))
+
+    def _stamps(self) -> list[tuple[int, int, int]]:
+        return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, self._paths)]
+
+    def require_untouched(self) -> None:
+        """Reading a map of a file that someone has cut short would crash the process."""
+        if self._stamps() != self._left:
+            raise MirrorDamaged("another program has changed the files")
+
+    # Reading
+
+    def _where_in(self, select: str, column: str, values: Sequence[Any]) -> Iterator[Any]:
+        for start in range(0, len(values), _AT_ONCE):
+            some = values[start : start + _AT_ONCE]
+            marks = ",".join("?" * len(some))
+            yield from self._db.execute(f"{select} WHERE {column} IN ({marks})", some).fetchall()
+
+    def slots_of(self, keys: Iterable[Key]) -> list[int]:
+        return [slot for (slot,) in self._where_in("SELECT slot FROM rows", "key", [*keys])]
+
+    def at(self, slots: Sequence[int]) -> Iterator[tuple[int, Stored]]:
+        return _decoded(self._where_in(_SELECT, "slot", slots))
+
+    def scan(self, needle: str, *, ordered: bool) -> Iterator[tuple[int, Stored]]:
+        # A record holds strings as they are, except inside JSON text, which may have escapes.
+        where = "WHERE instr(record, ?) OR instr(record, x'5c')" if needle else ""
+        statement = f"{_SELECT} {where} {'ORDER BY key' * ordered}"
+        values = [needle.encode(errors="surrogatepass")] if needle else []
+        return _decoded(self._db.execute(statement, values))
+
+    def whole(self, slots: Sequence[int]) -> list[Stored]:
+        found = dict(self.at(slots))
+        for slot, stored in found.items():
+            for name in self._mapped:
+                stored.row.setdefault(name, self._vectors.raw(slot, name))
+        return [found[slot] for slot in slots]
+
+    def get(self, keys: Iterable[Key]) -> dict[Key, Stored]:
+        return {stored.key: stored for stored in self.whole(self.slots_of(keys))}
+
+    def matrix(self, field: str) -> Matrix:
+        return self._vectors.matrix(field)
+
+    def ahead_until(self, keys: Iterable[Key]) -> dict[Key, int]:
+        """A row that was fetched may already show the writes up to this one."""
+        return dict(self._where_in("SELECT key, ahead_until FROM rows", "key", [*keys]))
+
+    def keys_in(self, partition: str, after: Key | None, last: Key | None) -> list[Key]:
+        bounds = {"part = ?": partition, "key > ?": after, "key <= ?": last}
+        given = {term: value for term, value in bounds.items() if value is not None}
+        statement = f"SELECT key FROM rows WHERE {' AND '.join(given)}"
+        return [key for (key,) in self._db.execute(statement, [*given.values()])]
+
+    def partitions(self) -> list[str]:
+        return [part for (part,) in self._db.execute("SELECT DISTINCT part FROM rows")]
+
+    # Changing
+
+    @contextmanager
+    def changing(self) -> Iterator[Header]:
+        """One transaction, of `put`, `remove` and changes to the header."""
+        self.require_untouched()
+        with self._db:
+            yield self.header
+            self._vectors.sync()
+            self.header.total %= 1 << 64
+            packed = _encode(self.header)
+            self._db.execute("DELETE FROM header")
+            self._db.execute("INSERT INTO header VALUES (?, ?)", (packed, str(checksum(packed))))
+        self._vectors.vacate(self._freed)
+        self._free += self._freed
+        self._freed = []
+        self._left = self._stamps()
+
+    def put(self, rows: list[Stored], ahead_until: int = 0) -> None:
+        """Rows with distinct keys. One that is there already costs no write."""
+        held = {entry[1]: entry for entry in self._where_in(_WHOLE, "key", [r.key for r in rows])}
+        packed = self._vectors.pack([stored.row for stored in rows])
+        old, new = [], []
+        for (key, row, partition), vectors in zip(rows, packed, strict=True):
+            record = _encode({k: v for k, v in row.items() if v is None or k not in self._mapped})
+            entry = held.get(key)
+            same_vectors = entry and bytes(self._vectors.read(entry[0])) == vectors.tobytes()
+            if entry and same_vectors and entry[2:4] == (partition, record):
+                continue
+            slot = entry[0] if entry and same_vectors else self._take_slot(vectors)
+            old += [entry] if entry else []
+            new.append((slot, key, partition, record, ahead_until))
+        self._replace(old, new)
+
+    def remove(self, keys: Iterable[Key]) -> None:
+        self._replace([*self._where_in(_WHOLE, "key", [*keys])], [])
+
+    def _take_slot(self, vectors: Any) -> int:
+        if not self._free:
+            self._free = [*reversed(self._vectors.grow())]
+        self._vectors.write(slot := self._free.pop(), vectors.data)
+        return slot
+
+    def _replace(self, old: list[Any], new: list[Any]) -> None:
+        self._db.executemany("DELETE FROM rows WHERE slot = ?", [entry[:1] for entry in old])
+        self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", new)
+        self._vectors.occupy(slots := [entry[0] for entry in new])
+        self._freed += {entry[0] for entry in old}.difference(slots)
+        self.header.rows += len(new) - len(old)
+        for sign, entries in ((-1, old), (1, new)):
+            self.header.total += sign * sum(self._checksum(*entry) for entry in entries)
+
+    def scrub(self) -> None:
+        """Leave no byte of a removed row. SQLite's pages can keep stray copies of what moved."""
+        self.require_untouched()
+        self._vectors.sync()
+        draft = self._paths[0].with_suffix(".draft")
+        draft.unlink(missing_ok=True)
+        draft.touch(mode=0o600)
+        self._db.execute("VACUUM INTO ?", [str(draft)])
+        files.sync(draft)
+        self._db.close()
+        draft.replace(self._paths[0])
+        files.sync(draft.parent)
+        self._connect()
+        self._db.execute("PRAGMA secure_delete = ON")
+        self._left = self._stamps()
+
+    def close(self) -> None:
+        self._db.close()
+        self._vectors.close()
+
+
+def _decoded(entries: Iterable[Any]) -> Iterator[tuple[int, Stored]]:
+    return ((slot, Stored(key, _decode(record), part)) for slot, key, part, record in entries)

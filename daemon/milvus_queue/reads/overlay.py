@@ -1,0 +1,179 @@
+"""Answering a read from Milvus and the pending writes together, without waiting for delivery.
+
+    answer = merge(Milvus's answer, less the rows that pending writes touch; those rows as they end)
+
+Milvus always gets the caller's read under the caller's token, so a caller that Milvus refuses sees
+no pending row.
+"""
+
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from milvus_queue.concurrency.workers import Workers
+from milvus_queue.core.ops import Key
+from milvus_queue.delivery.senders import Senders
+from milvus_queue.milvus.catalog import Collection
+from milvus_queue.milvus.faults import Fault
+from milvus_queue.milvus.filters.literals import keys_filter
+from milvus_queue.milvus.link import Link, decode_reply
+from milvus_queue.milvus.proto import Message
+from milvus_queue.milvus.walk import MAX_PAGE
+from milvus_queue.reads.evaluator import questions, replies, subqueries
+from milvus_queue.reads.evaluator.matches import Found, find, merge
+from milvus_queue.reads.evaluator.pending import Pending
+from milvus_queue.reads.evaluator.questions import Question
+from milvus_queue.reads.evaluator.rows import Inexact, Stored
+from milvus_queue.reads.fetcher import Fetcher
+from milvus_queue.reads.snapshots import Snapshot, Snapshots
+
+MAX_KEYS = 10_000  # that one filter leaves out
+MAX_PARTITIONS = 32  # that are asked, one by one, for the rows that pending writes change
+_SPARE_HITS = 10
+
+T = TypeVar("T")
+
+Ask = Callable[[Message], Awaitable[bytes]]
+"""Takes a request to Milvus as the caller, and gives the reply, which may be a refusal."""
+
+
+class _Refused(Exception):
+    def __init__(self, reply: bytes) -> None:
+        self.reply = reply
+
+
+@dataclass(eq=False)
+class Overlay:
+    """Both ways of answering raise `Inexact`, and whatever `ask` does."""
+
+    _link: Link
+    _senders: Senders
+    _snapshots: Snapshots
+    _workers: Workers
+    answered: int = 0
+
+    async def decode(self, method: str, request: Message, collection: Collection) -> Question:
+        server = self._link.server
+        return await self._workers.run(
+            lambda: questions.decode(method, request, collection, server)
+        )
+
+    async def merged(self, method: str, request: Message, question: Question, ask: Ask) -> bytes:
+        sender = self._senders.of(question.collection.lane)
+        if not sender.held_up and sender.pending > MAX_KEYS:
+            raise _too_many()  # and reading them all, again after each pass, would slow delivery
+        snapshot, among = await self._snapshots.take(question.collection), question.filter.keys
+        pending = snapshot.pending
+        hidden = await self._touched(pending, among)
+        open_keys = pending.open_keys(among)
+        earlier = await self._rows(self._fetcher(pending), open_keys) if open_keys else {}
+        if self._is_overtaken(snapshot, has_open_keys=bool(open_keys)):
+            raise Inexact("pending writes were being delivered during the read")
+
+        def own_parts() -> list[Found]:
+            return [find(question, table) for table in pending.tables(among, earlier)]
+
+        parts = await self._workers.run(own_parts)
+        try:
+            parts.append(await self._from_milvus(method, request, question, hidden, ask))
+        except _Refused as refused:
+            return refused.reply
+        reply = await self._workers.run(lambda: replies.encode(question, merge(question, parts)))
+        self.answered += 1
+        return reply
+
+    async def without_pending(self, request: Message, collection: Collection, ask: Ask) -> bytes:
+        """For a read that may be stale: it misses pending rows, and shows no replaced one."""
+        hidden = await self._touched((await self._snapshots.take(collection)).pending, None)
+        reply = await ask(await self._without(request, collection, hidden))
+        self.answered += 1
+        return reply
+
+    async def _without(self, request: Message, collection: Collection, keys: set[Key]) -> Message:
+        return await self._workers.run(
+            lambda: subqueries.without_keys(request, collection.schema, keys, self._link.server)
+        )
+
+    async def _touched(self, pending: Pending, among: frozenset[Key] | None) -> set[Key]:
+        """Milvus says which rows the deletes by filter match, so it need not be guessed."""
+        keys, texts = pending.touched(among), defaultdict(list)
+        for step in pending.filter_deletes if len(keys) <= MAX_KEYS else ():
+            assert step.filter
+            texts[step.partition].append(f"({step.filter.text})")
+        fetcher = self._fetcher(pending)
+        for partition, terms in texts.items():
+            text = " or ".join(terms)
+            if among is not None:
+                text = f"({text}) and {keys_filter(fetcher.collection.schema.key, among)}"
+            matched = await _or_inexact(fetcher.keys(text, partition))
+            if len(matched) > MAX_KEYS or (
+                partition and not self._link.server.dialect.has_one_key_space
+            ):
+                await self._rows(fetcher, matched)  # makes sure that no key has a row elsewhere
+            keys.update(matched)
+        if texts:
+            # A row that is already gone matched nothing here, so an older view must not show it.
+            self._senders.of(fetcher.collection.lane).require_latest_view()
+        if len(keys) > MAX_KEYS:
+            raise _too_many()
+        return keys
+
+    def _is_overtaken(self, snapshot: Snapshot, *, has_open_keys: bool) -> bool:
+        """Whether what was just fetched may be too new for the snapshot's writes to apply to."""
+        sender = self._senders.of(snapshot.pending.effects.collection.lane)
+        if has_open_keys:
+            # Milvus may have taken part of the first run. That is safe to apply again; no more is.
+            appended = any(lane.tried >= snapshot.first_append for lane in sender.lanes().values())
+            if appended or not self._snapshots.is_unsettled(snapshot):
+                return True
+        has_fetched = has_open_keys or bool(snapshot.pending.filter_deletes)
+        return has_fetched and sender.may_have_sent_after(snapshot.seqs[-1])
+
+    async def _rows(self, fetcher: Fetcher, keys: list[Key]) -> dict[Key, Stored]:
+        if len(keys) > MAX_KEYS or len(fetcher.partitions) > MAX_PARTITIONS:
+            raise _too_many()
+        rows: dict[Key, Stored] = {}
+        for page in fetcher.pages(keys):
+            rows |= await _or_inexact(fetcher.rows(page, fetcher.partitions))
+        return rows
+
+    def _fetcher(self, pending: Pending) -> Fetcher:
+        return Fetcher(pending.effects.collection, self._link, self._senders, self._workers)
+
+    async def _from_milvus(
+        self, method: str, request: Message, question: Question, hidden: set[Key], ask: Ask
+    ) -> Found:
+        server, end = self._link.server, question.end
+
+        async def first(asked: Message, count: int | None) -> Found:
+            answer = await ask(subqueries.from_the_start(asked, question, count, server))
+            if self._link.fault_in(reply := decode_reply(method, answer)):
+                raise _Refused(answer)
+            return await self._workers.run(lambda: replies.decode(question, reply))
+
+        if question.target and end:
+            # A long list of keys in its filter makes a search much slower, and few of them are
+            # ever near. So first ask for a few hits more than are wanted, and drop those rows.
+            spare = 0 if question.target.has_breadth else min(len(hidden), max(end, _SPARE_HITS))
+            count = min(end + spare, MAX_PAGE)
+            found = (await first(request, count)).hits
+            kept = [[hit for hit in hits if hit.key not in hidden] for hits in found]
+            if all(len(k) >= end or len(f) < count for k, f in zip(kept, found, strict=True)):
+                return Found(hits=kept)
+        return await first(await self._without(request, question.collection, hidden), end)
+
+
+async def _or_inexact(fetching: Awaitable[T]) -> T:
+    try:
+        return await fetching
+    except Fault as fault:
+        raise Inexact(
+            f"Milvus did not give the rows that pending writes touch: {fault.reason}"
+        ) from None
+
+
+def _too_many() -> Inexact:
+    return Inexact(
+        f"pending writes touch over {MAX_KEYS:,} rows, or rows in over {MAX_PARTITIONS} partitions"
+    )

@@ -1,0 +1,79 @@
+"""Making a read see every write that was acknowledged before it, or saying that it cannot."""
+
+from dataclasses import dataclass
+
+from milvus_queue.concurrency.admission import WaitingRoom
+from milvus_queue.delivery.advice import Advice
+from milvus_queue.delivery.senders import Senders
+from milvus_queue.milvus import faults
+from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.faults import Fault, Outcome
+from milvus_queue.milvus.link import Link
+from milvus_queue.milvus.refresher import LOOKUP_TIMEOUT_S, Refresher
+
+READ_WAIT_S = 60.0
+
+
+@dataclass(eq=False)
+class ReadYourWrites:
+    """Each method raises `MilvusAway` if what it waits for does not come."""
+
+    _link: Link
+    _catalog: Catalog
+    _senders: Senders
+    _refresher: Refresher
+    _room: WaitingRoom
+    _advice: Advice
+
+    async def require_milvus(self, operation: str, lane: str | None) -> None:
+        if not await self._link.worth_calling():
+            raise self._advice.degraded(operation, lane)
+
+    async def resolve(self, operation: str, name: str, *, for_history: bool = False) -> None:
+        """Learn which names share a collection with `name`, since aliases can change at any time.
+
+        That includes the names that writes were accepted under while Milvus was away.
+        `for_history` is for a write, which the journal can describe only with the schema.
+        """
+        catalog = self._catalog
+        try:
+            if not catalog.known(name):
+                await self._refresher.look_up(name)
+            if name in catalog.aliases or self._senders.has_unresolved_names():
+                await self._senders.describe(name, LOOKUP_TIMEOUT_S)
+        except Fault as fault:
+            # After any other refusal the call goes on, and gets Milvus's own word for it.
+            final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
+            passing = for_history and (
+                fault.outcome == Outcome.NOT_NOW or fault.code == faults.INTERNAL
+            )
+            if fault.transport or ((passing or self._senders.has_unresolved_names()) and not final):
+                raise self._advice.no_result(operation, name, fault) from None
+
+    async def until_readable(self, operation: str, name: str) -> None:
+        """Wait for a collection that Milvus has released by restarting to be loaded again."""
+        await self.require_milvus(operation, name)
+        if (lane := self._catalog.real(name)) in self._catalog.to_reload:
+            try:
+                await self._refresher.reload(lane)
+            except Fault:
+                raise self._advice.no_result(operation, name) from None
+
+    async def require_delivery(
+        self, operation: str, name: str, timeout_s: float, size: int, seq: int
+    ) -> None:
+        await self.delivery(name, timeout_s, size, seq)
+        if (sender := self._senders.of(name)).behind(seq):
+            why = f"Earlier writes to {sender.lane} are not delivered yet."
+            raise self._advice.degraded(operation, name, why)
+
+    async def delivery(self, name: str, timeout_s: float, size: int, seq: int) -> None:
+        """Wait for the collection's writes up to `seq`, for as long as they look like arriving."""
+        if (sender := self._senders.of(name)).behind(seq):
+            with self._room.place(sender.lane, size):
+                await self._senders.until(
+                    lambda: name,
+                    lambda one: not one.behind(seq) or one.held_up,
+                    timeout_s,
+                    urgent=True,
+                )

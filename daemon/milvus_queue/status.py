@@ -1,0 +1,125 @@
+"""The status report, from which the table, the JSON and the metrics are all made."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from milvus_queue.core.limiter import Limiter
+from milvus_queue.delivery.advice import Problem
+from milvus_queue.service import Queue
+from roll_journal import Damaged
+
+
+def status_of(queue: Queue) -> dict[str, Any]:
+    state, ledger, link = queue.ledger.state, queue.ledger, queue.link
+    names = sorted({*state.lanes, *state.dead_by_lane, *state.pause_exceptions})
+    collections = {name: _lane(queue, name) for name in names}
+    problems = [problem._asdict() for problem in _problems(queue) if problem]
+    counters = asdict(state.counters)
+    counters["rejected"] += queue.intake.refusals.untallied
+    return {
+        "healthy": not problems,
+        "problems": problems,
+        "pending": state.pending,
+        "max_pending": queue.live.settings.queue.max_pending,
+        "dead": state.dead,
+        "circuit": link.circuit.state,
+        "draining": queue.scheduler.draining,
+        "paused": state.all_paused,
+        "oldest_pending_s": max((c["oldest_pending_s"] for c in collections.values()), default=0),
+        "collections": collections,
+        "milvus": {"uri": state.target, "up": link.up, "version": link.server.version},
+        "journal": _journal(queue),
+        "replay": {"records": ledger.replay_records, "seconds": round(ledger.replay_s, 4)},
+        "counters": counters,
+        "calls": {
+            "held": queue.room.calls,
+            "held_total": queue.room.total,
+            "failed_for_outage": queue.holder.failed_for_outage,
+        },
+        "reads": {
+            "overlay": queue.overlay.answered + queue.latest.answered,
+            "mirror": queue.serving.from_mirror,
+        },
+        "mirrors": queue.mirrors.status(),
+        "admission": {a.limiter.name: _limiter(a.limiter) for a in (queue.writes, queue.reads)},
+    }
+
+
+def _journal(queue: Queue) -> dict[str, Any]:
+    journal, growth = queue.ledger.journal, queue.maintenance.growth
+    free = journal.free_bytes()
+    if growth:
+        growth.measure()
+    return {
+        "durable": journal.durable,
+        "seq": queue.ledger.last,
+        "bytes": growth.bytes if growth else 0,
+        "free_bytes": free,
+        "full_in_s": growth and growth.seconds_to_add(free - queue.live.settings.journal.min_free),
+        "accepting": not (queue.committer.error or queue.advice.shortage(free)),
+    }
+
+
+def _lane(queue: Queue, name: str) -> dict[str, Any]:
+    state, lane = queue.ledger.state, queue.ledger.state.lanes.get(name)
+    holdup = queue.advice.holdup(name)
+    return {
+        "pending": lane.pending if lane else 0,
+        "dead": state.dead_by_lane[name],
+        "oldest_pending_s": _age_s(queue, state.first_pending(name)),
+        "paused": queue.senders.of(name).paused,
+        "held_by": holdup and holdup.what,
+    }
+
+
+def _age_s(queue: Queue, seq: int | None) -> float:
+    journal = queue.ledger.journal
+    try:
+        return round(max(journal.clock() - journal.read(seq, body=False).time, 0), 3) if seq else 0
+    except Damaged:
+        return 0  # reported among the problems
+
+
+def _problems(queue: Queue) -> Iterator[Problem | None]:
+    advice, state = queue.advice, queue.ledger.state
+    if queue.committer.error:
+        yield Problem(f"Writes are failing: {queue.committer.error}.", "Check the disk.")
+    yield advice.shortage(queue.ledger.journal.free_bytes())
+    for missing in queue.maintenance.missing():
+        yield Problem(missing, "Put it back, or stop the daemon and run `milvus-queue repair`.")
+    if state.pending + state.dead >= queue.live.settings.queue.max_pending:
+        yield Problem(
+            "The queue is full and refuses writes.", "Raise [queue] max_pending, or wait."
+        )
+    yield advice.outage()
+    yield advice.missing_grants([*queue.rights.lacking()])
+    if state.all_paused:
+        yield Problem("Delivery is paused.", "Run `milvus-queue resume`.")
+    for name in sorted({*state.lanes, *state.pause_exceptions}):
+        if not (state.all_paused and queue.senders.of(name).paused):
+            yield advice.holdup(name)
+    if state.dead:
+        yield Problem(
+            f"{state.dead} row{' is' if state.dead == 1 else 's are'} dead: kept, not delivered.",
+            "Run `milvus-queue dead list`, then `dead retry` or `dead drop`.",
+        )
+    if queue.live.error:
+        yield Problem(f"The last edit was not applied: {queue.live.error}.", "Correct the file.")
+    for part in queue.heartbeat.overdue():
+        yield Problem(f"The {part} has stopped.", "Restart the daemon.")
+
+
+def _limiter(limiter: Limiter) -> dict[str, Any]:
+    return {
+        "capacity": limiter.bounds.capacity,
+        "disabled": limiter.bounds.disabled,
+        "active": limiter.active,
+        "active_bytes": limiter.active_bytes,
+        "waiting": len(limiter.waiting),
+        "admitted": limiter.admitted,
+        "shed": limiter.shed,
+        "waits": limiter.waits,
+        "wait_s": round(limiter.wait_s, 4),
+        "longest_wait_s": round(limiter.longest_wait_s, 4),
+    }
