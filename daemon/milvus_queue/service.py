@@ -16,7 +16,9 @@ from milvus_queue.core.settings import Live
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.delivery.commands import Commands
 from milvus_queue.delivery.dead_letters import DeadLetters
+from milvus_queue.delivery.gates import Gates
 from milvus_queue.delivery.in_flight import InFlightLog
+from milvus_queue.delivery.names import Names
 from milvus_queue.delivery.passes import Passes
 from milvus_queue.delivery.scheduler import Scheduler
 from milvus_queue.delivery.senders import Senders
@@ -28,12 +30,12 @@ from milvus_queue.milvus.channel import Transport, authorization
 from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.refresher import Refresher
 from milvus_queue.proxy.access import Access
-from milvus_queue.proxy.attending import Attending
 from milvus_queue.proxy.changes import Changes
 from milvus_queue.proxy.forward import Forwarder
 from milvus_queue.proxy.hold import Holder
 from milvus_queue.proxy.relay import Relay
 from milvus_queue.proxy.router import Calls
+from milvus_queue.proxy.through import WriteThroughs
 from milvus_queue.proxy.writes import Writes
 from milvus_queue.reads.client_reads import ClientReads
 from milvus_queue.reads.latest import LatestWrites
@@ -76,78 +78,72 @@ class Queue:
         self.link = link = Link(transport, live, chance)
         self.catalog = catalog = Catalog(link)
         self.senders = senders = Senders(ledger, catalog, link)
-        self.refresher = refresher = Refresher(
-            link, catalog, senders, ledger.state.target, store_catalog
-        )
+        names, gates = Names(ledger, catalog, senders), Gates(catalog)
+        self.gates, target = gates, ledger.state.target
+        self.refresher = refresher = Refresher(link, catalog, senders.run, target, store_catalog)
         self.advice = advice = Advice(ledger, link, senders, live)
-        self.writes, self.reads = (
-            Admission("writes", live.settings),
-            Admission("reads", live.settings),
-        )
+        self.writes = Admission("writes", live.settings)
+        self.reads = Admission("reads", live.settings)
         self.room = room = WaitingRoom()
 
-        validator = Validator(link, catalog, refresher, has_token=bool(token))
+        validator = Validator(link, refresher, has_token=bool(token))
         capacity = Capacity(ledger, advice, live)
         self.checks = checks = Workers("checks", int(threads))
         self.intake = intake = Intake(
-            ledger,
-            committer,
-            link,
-            catalog,
-            senders,
-            validator,
-            capacity,
-            self.writes,
-            room,
-            advice,
-            checks,
+            committer, senders, gates, validator, capacity, self.writes, room, advice, checks
         )
 
         in_flight = InFlightLog(ledger, committer, link)
-        passes = Passes(ledger, committer, link, catalog, senders, in_flight, heartbeat)
+        self.dead = dead = DeadLetters(ledger, committer, link, catalog, refresher, names, gates)
+        passes = Passes(committer, senders, names, in_flight, heartbeat, dead.retry_overtaken)
         self.scheduler = Scheduler(senders, passes, live, heartbeat)
-        self.commands = Commands(ledger, committer, link, catalog, senders)
-        self.dead = DeadLetters(ledger, committer, link, catalog, senders, refresher)
+        self.commands = Commands(committer, senders, names, gates, dead)
 
-        waiting = ReadYourWrites(link, catalog, senders, refresher, room, advice)
+        earlier = ReadYourWrites(link, catalog, senders, names, refresher, room, advice)
         workers = Workers("reads", _READ_THREADS * threads)
         self.snapshots = snapshots = Snapshots(ledger, link, senders, workers, live)
         self.overlay = overlay = Overlay(link, senders, snapshots, workers)
         self.latest = latest = LatestWrites(ledger, link, catalog)
         self.mirrors = mirrors = Mirrors(Upstream(ledger, link, catalog, senders, workers, live))
-        self.serving = serving = Reads(
-            link, catalog, senders, waiting, snapshots, overlay, latest, mirrors, self.reads, advice
+        self.read_router = reads = Reads(
+            link, catalog, senders, earlier, snapshots, overlay, latest, mirrors, self.reads, advice
         )
-        self.client_reads = ClientReads(
-            ledger, link, catalog, refresher, serving, self.reads, advice
-        )
+        self.client_reads = ClientReads(ledger, link, catalog, refresher, reads, self.reads, advice)
 
-        own = authorization(token or "")
-        self.rights = Rights(link, catalog, own, ledger.state.target, store_rights)
-        access = Access(link, catalog, self.rights, waiting, advice)
+        own, hashers = authorization(token or ""), Workers("scrypt", int(threads))
+        self.rights = Rights(link, catalog, own, target, store_rights, hashers)
+        access = Access(link, catalog, self.rights, earlier, advice)
         relay = Relay(link, self.reads, advice)
-        attending = Attending(link, catalog, senders, intake, in_flight, relay, room)
+        through = WriteThroughs(senders, intake, in_flight, relay, room)
+        writes = Writes(
+            senders,
+            access,
+            validator,
+            intake,
+            through,
+            relay,
+            earlier,
+            self.writes,
+            checks,
+            advice,
+            live,
+        )
+        changes = Changes(
+            committer,
+            senders,
+            gates,
+            in_flight,
+            refresher,
+            earlier,
+            through,
+            relay,
+            advice,
+            mirrors,
+        )
+        forwarder = Forwarder(link, catalog, senders, refresher, earlier, reads, access, relay)
         self.holder = Holder(link, senders, room, live)
         self.calls = Calls(
-            ledger,
-            access,
-            Writes(link, catalog, senders, access, intake, attending, relay, waiting, advice, live),
-            Changes(
-                committer,
-                link,
-                catalog,
-                senders,
-                refresher,
-                waiting,
-                attending,
-                relay,
-                advice,
-                mirrors,
-            ),
-            Forwarder(link, catalog, senders, refresher, waiting, serving, access, relay),
-            self.holder,
-            waiting,
-            intake.refusals,
+            ledger, access, writes, changes, forwarder, self.holder, earlier, intake.refusals
         )
 
     async def run(self, milvus_started: Callable[[], Awaitable[None]] | None = None) -> None:

@@ -5,15 +5,18 @@ from dataclasses import asdict
 from typing import Any
 
 from milvus_queue.core.limiter import Limiter
+from milvus_queue.core.units import counted
 from milvus_queue.delivery.advice import Problem
 from milvus_queue.service import Queue
 from roll_journal import Damaged
 
+_HOLDUPS_NAMED = 5
+
 
 def status_of(queue: Queue) -> dict[str, Any]:
     state, ledger, link = queue.ledger.state, queue.ledger, queue.link
-    names = sorted({*state.lanes, *state.dead_by_lane, *state.pause_exceptions})
-    collections = {name: _lane(queue, name) for name in names}
+    names = {*state.lanes, *state.dead_by_lane, *state.pause_exceptions}
+    collections = {n: _collection(queue, n) for n in sorted(set(map(queue.catalog.real, names)))}
     problems = [problem._asdict() for problem in _problems(queue) if problem]
     counters = asdict(state.counters)
     counters["rejected"] += queue.intake.refusals.untallied
@@ -39,7 +42,7 @@ def status_of(queue: Queue) -> dict[str, Any]:
         },
         "reads": {
             "overlay": queue.overlay.answered + queue.latest.answered,
-            "mirror": queue.serving.from_mirror,
+            "mirror": queue.read_router.from_mirror,
         },
         "mirrors": queue.mirrors.status(),
         "admission": {a.limiter.name: _limiter(a.limiter) for a in (queue.writes, queue.reads)},
@@ -61,14 +64,15 @@ def _journal(queue: Queue) -> dict[str, Any]:
     }
 
 
-def _lane(queue: Queue, name: str) -> dict[str, Any]:
-    state, lane = queue.ledger.state, queue.ledger.state.lanes.get(name)
-    holdup = queue.advice.holdup(name)
+def _collection(queue: Queue, name: str) -> dict[str, Any]:
+    """With what is pending or dead under its aliases."""
+    state, sender, holdup = queue.ledger.state, queue.senders.of(name), queue.advice.holdup(name)
+    firsts = (lane.seqs[0] for lane in sender.lanes().values() if lane.seqs)
     return {
-        "pending": lane.pending if lane else 0,
-        "dead": state.dead_by_lane[name],
-        "oldest_pending_s": _age_s(queue, state.first_pending(name)),
-        "paused": queue.senders.of(name).paused,
+        "pending": sender.pending,
+        "dead": sum(state.dead_by_lane[one] for one in queue.catalog.names_of(name)),
+        "oldest_pending_s": _age_s(queue, min(firsts, default=None)),
+        "paused": sender.paused,
         "held_by": holdup and holdup.what,
     }
 
@@ -96,9 +100,7 @@ def _problems(queue: Queue) -> Iterator[Problem | None]:
     yield advice.missing_grants([*queue.rights.lacking()])
     if state.all_paused:
         yield Problem("Delivery is paused.", "Run `milvus-queue resume`.")
-    for name in sorted({*state.lanes, *state.pause_exceptions}):
-        if not (state.all_paused and queue.senders.of(name).paused):
-            yield advice.holdup(name)
+    yield from _holdups(queue)
     if state.dead:
         yield Problem(
             f"{state.dead} row{' is' if state.dead == 1 else 's are'} dead: kept, not delivered.",
@@ -108,6 +110,19 @@ def _problems(queue: Queue) -> Iterator[Problem | None]:
         yield Problem(f"The last edit was not applied: {queue.live.error}.", "Correct the file.")
     for part in queue.heartbeat.overdue():
         yield Problem(f"The {part} has stopped.", "Restart the daemon.")
+
+
+def _holdups(queue: Queue) -> Iterator[Problem]:
+    state = queue.ledger.state
+    names = sorted(set(map(queue.catalog.real, {*state.lanes, *state.pause_exceptions})))
+    own_cause = (name for name in names if not (state.all_paused and queue.senders.of(name).paused))
+    holdups = [*filter(None, map(queue.advice.holdup, own_cause))]
+    yield from holdups[:_HOLDUPS_NAMED]
+    if more := len(holdups[_HOLDUPS_NAMED:]):
+        yield Problem(
+            f"Delivery is also held up for {counted(more, 'more collection')}.",
+            "`milvus-queue status --json` gives the cause for each.",
+        )
 
 
 def _limiter(limiter: Limiter) -> dict[str, Any]:

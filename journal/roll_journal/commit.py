@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest as checksum
 
 from roll_journal.errors import Damaged, UnknownFormat
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAGIC = b"ROLL"
 _PREFIX = struct.Struct("<4sHIQ")
 MERGED_RECORDS = 128  # more would speed a replay, and slow the read of a single record

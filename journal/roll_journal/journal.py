@@ -244,8 +244,11 @@ class Journal:
         """Whether `append` can go on without the roll that is due."""
         return self._live is not None and self.end < beyond(self._live.first) - SEGMENT_RECORDS
 
-    def append(self, entries: Sequence[Entry]) -> Commit:
-        """Write and sync `entries`, all or none."""
+    def append(self, entries: Sequence[Entry], *, mark: bool = True) -> Commit:
+        """Write and sync `entries`, all or none.
+
+        A busy writer saves a write by leaving `mark` off, and calls `mark` when it falls idle.
+        """
         live, first, now = self._live, self.end, self.clock()
         if live is None:
             raise NoSpace(f"{self.directory} has no live segment; roll first")
@@ -261,7 +264,17 @@ class Journal:
             self._unsure = True
             raise
         self.end, self._last_time = end, now
+        if mark:
+            self.mark()
         return Commit(first, end, now, Kind.RECORDS, [head for head, _ in entries])
+
+    def mark(self) -> None:
+        """Note that the last commit is whole, so that damage to it is not taken for a torn write.
+
+        Each earlier commit is vouched for by the one that follows it.
+        """
+        if self._live and not self._unsure:
+            self._live.mark(self.end)
 
     def reread(self) -> list[Commit]:
         """After `CommitFailed`: reopen, and return the commit if it reached the disk after all."""

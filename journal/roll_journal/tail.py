@@ -8,8 +8,8 @@ other blocks alone.
 
 A frame holds one commit, and is written twice. Damage to one copy costs nothing, so a last commit
 with no sound copy is taken for a torn write, which was never acknowledged. The mark guards that
-verdict: it is written after each sync, and says how far the acknowledged commits reach. The mark
-gets to the disk with the next sync, so after a power cut it may be one commit behind.
+verdict: it says how far the acknowledged commits reach. A later frame says as much, so the mark is
+needed only when the writer falls idle. It is not synced, so after a crash it may be behind.
 
 Once the segment's LMDB file has every commit, the tail is written over from its start. Old frames
 are told by their sequence numbers, which LMDB already has. Bytes in a body cannot pass for a
@@ -20,6 +20,7 @@ import os
 import secrets
 import shutil
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -120,8 +121,11 @@ class Tail:
         if os.pwrite(descriptor, frames, offset) < len(frames):
             raise OSError("the write was cut short")
         os.fdatasync(descriptor)
-        os.pwrite(descriptor, _frame(_MARK.pack(commit.end), self._salt), _MARK_AT)
         self._offset = offset + len(frames)
+
+    def mark(self, end: int) -> None:
+        with suppress(OSError):  # every commit is on disk without it
+            os.pwrite(self._file.fileno(), _frame(_MARK.pack(end), self._salt), _MARK_AT)
 
     def rewind(self) -> None:
         """Only once LMDB has synced every commit that is in the tail."""

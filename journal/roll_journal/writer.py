@@ -114,6 +114,10 @@ class LiveSegment(Segment):
             self._in_tail.append(commit)
             self._tail_bytes += len(commit.value)
 
+    def mark(self, end: int) -> None:
+        if self._tail and self._in_tail:
+            self._tail.mark(end)
+
     def empty_tail(self) -> None:
         """Move the tail's commits to LMDB."""
         if self._in_tail:

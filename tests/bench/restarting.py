@@ -27,14 +27,14 @@ def _write(daemon, count, dim, a_commit, delivered):
     body = Write(Op.UPSERT, "", None, None, 0, 0, {"vector": "float32"}, []).pack(payload)
     ledger = Ledger(Journal(daemon.dir))
     ledger.replay()
-    ledger.commit([(records.target(daemon.milvus), b"")])
+    ledger.commit([(records.Target(daemon.milvus), b"")])
     for first in range(0, count, a_commit):
         calls = range(first, first + a_commit)
         ledger.commit(
-            [(records.write(COLLECTION, 0, 1, b"%12d" % (n % WRITERS), n), body) for n in calls]
+            [(records.Queued(COLLECTION, 0, 1, b"%12d" % (n % WRITERS), n), body) for n in calls]
         )
         if delivered:
-            ledger.commit([(records.end(COLLECTION, ledger.last), b"")])
+            ledger.commit([(records.End(COLLECTION, ledger.last), b"")])
     ledger.journal.close()
 
 

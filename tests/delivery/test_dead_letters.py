@@ -202,7 +202,7 @@ async def test_a_letter_in_doubt_takes_force(world):
 async def test_a_write_that_arrives_during_a_retry_is_not_overwritten_by_it(world):
     await dead_letter(world)
     retrying = asyncio.create_task(retry(world))
-    while not world.queue.senders.of("a").closed:
+    while not world.queue.gates.keep_out("a"):
         await asyncio.sleep(0)
     await world.upsert("a", row(1, x=5))
     await retrying

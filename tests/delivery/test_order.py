@@ -10,6 +10,7 @@ from milvus_queue.core.errors import OutcomeUnknown, QueueFull
 from milvus_queue.core.ops import Op
 from milvus_queue.delivery import runs as run
 from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
+from tests.simulation.oracle import END
 from tests.simulation.setups import BAD, on_writes, one_run, outage, refuse_bad_rows, sent
 from tests.simulation.world import Crashed, row, simulated
 from tests.support.model import Code
@@ -198,9 +199,7 @@ async def test_a_failed_commit_that_ended_a_timed_out_pass_does_not_cut_its_quie
     on_writes(world, Trouble(delay_s=25), times=1)
     rereads = count()
     world.disk.reread_fails = lambda: next(rereads) == 0
-    world.disk.commit_trouble = lambda heads: (
-        heads[0][0] == records.END and heads[0][4] and "landed"
-    )
+    world.disk.commit_trouble = lambda heads: heads[0][0] == END and heads[0][4] and "landed"
     await world.update("a", {"id": 1, "list": [5]}, **APPEND)
     await world.upsert("a", row(1, x=2))
     await asyncio.sleep(60)
@@ -214,7 +213,7 @@ async def test_a_read_at_the_moment_that_a_delivery_is_recorded_sees_it(world):
     await world.upsert("a", row(1, x=2))
     guarantees = []
     sender = world.queue.senders.of("a")
-    world.queue.ledger.effects.append(lambda _: guarantees.append(sender.delivered.timestamp))
+    world.queue.ledger.effects.append(lambda *_: guarantees.append(sender.delivered.timestamp))
     await world.drained()
     assert guarantees[-1] == world.model.last_timestamp
     assert await world.query("a", "id == 1") == [row(1, x=2)]
@@ -241,7 +240,7 @@ async def test_writes_under_an_alias_keep_their_place_even_if_it_cannot_be_looke
 async def test_an_alias_and_its_collection_never_wait_for_each_other(world):
     await write_under_both_names(world)
     for lane in ("a", "nick"):
-        await world.queue.committer.record(records.end(lane, late=True))
+        await world.queue.committer.record(records.End(lane, late=True))
     world.milvus.state = "up"
     await world.drained()
     assert world.rows("a") == [row(1, x=2)]

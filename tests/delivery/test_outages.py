@@ -129,7 +129,7 @@ async def test_a_write_to_a_collection_that_was_made_anew_is_dead_and_a_newer_on
 
 @pytest.mark.parametrize(("waited_s", "fate"), [(0, "delivered"), (2, "dead")])
 @simulated
-async def test_a_write_that_milvuss_lagging_clock_cannot_place_is_parked_if_it_has_waited(
+async def test_a_write_that_milvuss_lagging_clock_cannot_place_is_dead_if_it_has_waited(
     world, waited_s, fate
 ):
     await world.upsert("a", row(0))

@@ -12,7 +12,7 @@ from tests.support.samples import memory
 def upsert(key, body=None, **fields):
     """The entry for a write that was accepted while Milvus was away."""
     write = Write(Op.UPSERT, "", None, None, 0, 0, {}, [memory(key, **fields)])
-    return records.write("memories", Op.UPSERT, 1), body or write.pack()
+    return records.Queued("memories", Op.UPSERT, 1), body or write.pack()
 
 
 def make_journal(daemon, *segments):
@@ -20,9 +20,10 @@ def make_journal(daemon, *segments):
     with closing(Journal(daemon.dir)) as journal:
         ledger = Ledger(journal)
         ledger.replay()
-        ledger.commit([(records.target(daemon.milvus), b"")])
+        ledger.commit([(records.Target(daemon.milvus), b"")])
         for number, entries in enumerate(segments):
             if number:
                 ledger.roll()
-            for entry in entries:
-                ledger.apply(journal.append([entry]), on_loss=lambda gap: None)
+            for head, body in entries:
+                commit = journal.append([(records.plain(head), body)])
+                ledger.apply(commit, on_loss=lambda gap: None)

@@ -104,7 +104,7 @@ def test_a_missing_segment_is_named_by_its_range_and_can_be_put_back(daemon, sta
 
 
 def test_a_sound_record_with_an_invalid_head_is_set_aside_by_repair(daemon, standin):
-    make_journal(daemon, [upsert("a"), ((records.WRITE, "memories"), b""), upsert("b")])
+    make_journal(daemon, [upsert("a"), ((0, "memories"), b""), upsert("b")])
     code, reason = refusal(daemon)
     assert (code, "records 4-4 " in reason) == (os.EX_DATAERR, True)
     assert report(daemon, "repair", "--yes")["lost"] == [[4, 4]]
@@ -134,7 +134,7 @@ def test_a_lost_checkpoint_and_catalog_cost_nothing(daemon, standin):
 
 
 def test_a_later_format_is_refused_untouched_even_by_repair(daemon, monkeypatch):
-    monkeypatch.setattr(roll_journal.commit, "FORMAT_VERSION", 3)
+    monkeypatch.setattr(roll_journal.commit, "FORMAT_VERSION", roll_journal.FORMAT_VERSION + 1)
     three_segments(daemon)
     before = contents(daemon.dir / "segments"), (daemon.dir / "checkpoint").read_bytes()
     code, reason = refusal(daemon)
@@ -155,7 +155,7 @@ def test_replay_verify_and_a_needless_repair_change_nothing_and_call_nothing(dae
 
 
 def test_with_the_daemon_down_every_command_sees_the_tail(daemon, tmp_path):
-    delivery = records.end("memories", 4), b""
+    delivery = records.End("memories", 4), b""
     make_journal(daemon, [upsert("a"), upsert("b", text="in the tail alone"), delivery])
     [segment] = segments(daemon.dir)
     assert b"in the tail alone" not in segment.read_bytes()

@@ -103,16 +103,19 @@ def test_floats_stored_without_a_schema_come_back_exactly(fuzzing):
 
 
 HEADS = [
-    records.write("memories", 0, 1, b"session", 1),
-    records.begin("memories", 1, False),
-    records.end("memories", 1, refusals=[(1, None, "refused", False)]),
-    records.clear("memories", 1),
-    records.pause("memories", True),
-    records.drop([1]),
-    records.retry(1),
-    records.target("embedded"),
-    records.rejected(1),
+    records.Queued("memories", 0, 1, b"session", 1),
+    records.Begin("memories", 1, False),
+    records.End("memories", 1, refusals=[(1, None, "refused", False)]),
+    records.Clear("memories", 1),
+    records.Pause("memories", True),
+    records.Drop([1]),
+    records.Retry(1),
+    records.Target("embedded"),
+    records.Rejected(1),
+    records.Begin("other", 1, False, 1, 7, ("memories",)),
+    records.End("other", unsent=True),
 ]
+HEADS = [*map(records.plain, HEADS)]
 
 
 def test_any_head_is_applied_or_reported_and_repair_can_write_a_checkpoint(fuzzing):

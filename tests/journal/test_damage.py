@@ -190,11 +190,11 @@ def test_the_loss_of_the_newest_segment_is_noticed(tmp_path, written):
 
 def test_a_later_format_is_refused_and_left_untouched(tmp_path, clock, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(roll_journal.commit, "FORMAT_VERSION", 3)
+        patch.setattr(roll_journal.commit, "FORMAT_VERSION", roll_journal.FORMAT_VERSION + 1)
         with closing(start(tmp_path, clock)) as journal:
             write(journal, b"a")
     before = contents(tmp_path)
-    with pytest.raises(UnknownFormat, match="version 3"):
+    with pytest.raises(UnknownFormat, match="version 4"):
         start(tmp_path, clock)
     with pytest.raises(UnknownFormat):
         verify(Segment(segments(tmp_path)[0]))

@@ -22,7 +22,7 @@ def swept(server):
     async def sweep():
         async with linked(server.uri, server.token) as link:
             catalog = Catalog(link)
-            await catalog.sweep(30)
+            await catalog.refresh_listed(await catalog.list_names())
             return catalog.dump(TARGET)
 
     return asyncio.run(sweep())

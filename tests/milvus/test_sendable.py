@@ -16,7 +16,7 @@ from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import ITEMLESS_OPS, Op, Write
 from milvus_queue.milvus import writes
 from milvus_queue.milvus.catalog import Collection
-from milvus_queue.milvus.checks import check_shape, check_write, is_once
+from milvus_queue.milvus.checks import check_shape, check_write, is_at_most_once
 from milvus_queue.milvus.filters.literals import keys_filter
 from milvus_queue.milvus.server import Server
 from milvus_queue.store.bodies import unpack
@@ -133,7 +133,7 @@ def calls_for(collection, write):
     if op in (Op.DELETE, Op.FILTER_DELETE):
         text = keys_filter(schema.key, write.items) if op == Op.DELETE else write.items[0]
         return [writes.delete_call(collection, scope, SERVER.dialect.spell(text))]
-    apart = op in (Op.UPDATE, Op.PARTIAL_UPSERT) and not is_once(schema, write)
+    apart = op in (Op.UPDATE, Op.PARTIAL_UPSERT) and not is_at_most_once(schema, write)
     batches = [[row] for row in write.items] if apart else [write.items]
     return [
         writes.rows_call(collection, SERVER, op, scope, rows, write.field_ops) for rows in batches

@@ -12,7 +12,7 @@ from milvus_queue.core.settings import Patterns
 from milvus_queue.milvus import proto
 from milvus_queue.proxy.call import Call
 from tests.simulation.milvus import Trouble, refusal
-from tests.simulation.oracle import ATTEND
+from tests.simulation.oracle import THROUGH
 from tests.simulation.setups import heal, on_writes, outage
 from tests.simulation.world import row, simulated
 from tests.support.model import Code
@@ -162,7 +162,7 @@ async def test_a_write_that_needs_milvus_is_not_sent_during_a_pause(world):
 @simulated
 async def test_a_write_that_needs_milvus_is_not_sent_while_a_refill_holds_the_gate(world):
     world.create("auto", auto_id=True)
-    async with world.queue.senders.gates_closed(["auto"]):
+    async with world.queue.gates.closed(["auto"]):
         held = begin(world.call_with_rows("Insert", "auto", [row(None)]))
         await asyncio.sleep(20)
         assert not (held.done() or world.milvus.writes)
@@ -214,7 +214,7 @@ async def test_a_truncate_is_in_the_history_though_its_collection_was_hard_to_lo
         call.method == "DescribeCollection" and world.now() < until and refusal(code)
     )
     assert not (await world.call("TruncateCollection", collection_name="new")).status.code
-    assert [head[1:3] for _, head in world.disk.heads() if head[0] == ATTEND] == [
+    assert [head[1:3] for _, head in world.disk.heads() if head[0] == THROUGH] == [
         ("new", Op.TRUNCATE)
     ]
 

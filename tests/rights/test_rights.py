@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 import pytest
 from grpc import StatusCode
 
+from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.errors import Forbidden, Overloaded
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault
@@ -20,6 +21,7 @@ from tests.support.linked import linked
 from tests.support.raw import authorization
 from tests.support.samples import numbered_schema
 
+HASHERS = Workers("scrypt", 1)
 ROOT = "root:Milvus"
 
 
@@ -42,12 +44,12 @@ class Host(AsyncExitStack):
         self.link = await self.enter_async_context(linked(self.milvus.uri, token))
         self.catalog = Catalog(self.link)
         if self.link.up:
-            await self.catalog.sweep(10)
+            await self.catalog.refresh_listed(await self.catalog.list_names())
             self.catalog_file = self.catalog.dump("target")
         else:
             self.catalog.load(self.catalog_file, "target")
         own = authorization(token or "")
-        self.rights = Rights(self.link, self.catalog, own, "target", self._store)
+        self.rights = Rights(self.link, self.catalog, own, "target", self._store, HASHERS)
         if self.rights_file:
             await self.rights.roster.load(self.rights_file)
         if refreshing:
@@ -318,7 +320,7 @@ async def test_a_damaged_file_or_one_of_another_milvus_gives_nobody_a_right(host
     await host.lose_milvus()
     with pytest.raises(ValueError, match="checksum"):
         await host.rights.roster.load(host.rights_file[:-1] + b"?")
-    elsewhere = Rights(host.link, host.catalog, authorization(ROOT), "another", None)
+    elsewhere = Rights(host.link, host.catalog, authorization(ROOT), "another", None, HASHERS)
     await elsewhere.roster.load(host.rights_file)
     with pytest.raises(Unverified):
         await elsewhere.admit(ann.header)

@@ -18,6 +18,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
         task.add_done_callback(self._unfinished.discard)
         return task
 
+    def call_exception_handler(self, context):
+        """A daemon that dies inside a callback unwinds it by a cancellation."""
+        if not isinstance(context.get("exception"), asyncio.CancelledError):
+            super().call_exception_handler(context)
+
     def time(self):
         return self._now
 

@@ -49,7 +49,7 @@ class DiskJournal(MemoryJournal):
         self.end, self.identity = disk.end, "simulated"
         self.directory = disk.directory
 
-    def append(self, entries):
+    def append(self, entries, mark=True):
         disk = self._disk
         self._step()
         assert self.end == disk.end, "a commit followed a failed one, with no reread"

@@ -370,7 +370,7 @@ class History:
             ledger.replay(full=full)
             assert _contents(ledger.state) == _contents(world.state), f"replay, {full=}, differs"
         counters = world.state.counters
-        cleared = sum(len(w.items) for w in writes if w.outcome == "cleared" and not w.attended)
+        cleared = sum(len(w.items) for w in writes if w.outcome == "cleared" and not w.through)
         assert counters.accepted == counters.delivered + counters.dead + cleared
 
     def report(self):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from grpc import StatusCode
 from grpc.aio import AioRpcError, Metadata
 
+from milvus_queue.milvus.channel import NeverSent
 from tests.support.faults import WRITES
 from tests.support.model import MESSAGES, refused
 from tests.support.raw import authorization
@@ -99,7 +100,7 @@ class Milvus:
         self.calls.append(call)
         timeout_s = NO_DEADLINE_S if timeout_s is None else timeout_s
         if self.state == "dead":
-            raise _error(StatusCode.UNAVAILABLE, "failed to connect: Connection refused")
+            raise _error(StatusCode.UNAVAILABLE, "Connection refused", NeverSent)
         if self.state == "silent":
             await asyncio.sleep(timeout_s)
             raise _error(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
@@ -155,5 +156,5 @@ class Connection:
         """No call here outlives its deadline, so there is none to fail."""
 
 
-def _error(code, details):
-    return AioRpcError(code, Metadata(), Metadata(), details)
+def _error(code, details, kind=AioRpcError):
+    return kind(code, Metadata(), Metadata(), details)

@@ -11,7 +11,7 @@ from math import inf
 import msgpack
 
 # From the journal's format:
-WRITE, END, CLEAR, DROP, RETRY, ATTEND, ANSWER, MOVE = 0, 2, 3, 5, 6, 9, 10, 11
+WRITE, BEGIN, END, CLEAR, DROP, RETRY, THROUGH, ANSWER = 0, 1, 2, 3, 5, 6, 9, 10
 OPS = ["upsert", "insert", "update", "partial", "delete", "filter", "truncate", "drop", "unknown"]
 
 REFUSED, AMBIGUOUS, TOO_LONG = "refused!", "ambiguous!", "long" * 20  # values for `text`
@@ -28,8 +28,8 @@ class Write:
     # Filled in from the journal:
     seq: int = 0
     lane: str = ""
-    attended: bool = False
-    outcome: str = "pending"  # or "settled", "cleared" or, if it is attended, "refused"
+    through: bool = False
+    outcome: str = "pending"  # or "settled", "cleared" or, for a write-through, "refused"
     dead: set = field(default_factory=set)  # places in `items` that did not land in their turn
     still_dead: bool = False
     in_doubt: bool = False
@@ -43,7 +43,7 @@ class Write:
         return next(fate for fate in ("dead", "pending", "cleared", "delivered") if fate in fates)
 
     @property
-    def once(self):
+    def at_most_once(self):
         return self.op == "append" or self.collection == AUTO
 
     def key(self, item):
@@ -59,8 +59,9 @@ def read_journal(heads, bodies, calls, collection_of):
     The socket's are looked up in `calls`. The port's, and retries, are read from their bodies.
     """
     writes, letter, owed = {}, None, 0
+    moved = {}  # the writes that each lane's latest pass took from an alias
     for seq, (kind, *rest) in heads:
-        if kind in (WRITE, ATTEND):
+        if kind in (WRITE, THROUGH):
             if kind == WRITE and rest[3]:
                 write = calls[rest[3], rest[4]]
                 assert not write.seq, f"a resend was journaled again, as {seq}: {write}"
@@ -69,22 +70,28 @@ def read_journal(heads, bodies, calls, collection_of):
             if owed:
                 letter.retries.append(write)
                 owed -= 1
-            write.seq, write.lane, write.attended, writes[seq] = seq, rest[0], kind == ATTEND, write
+            write.seq, write.lane, write.through, writes[seq] = seq, rest[0], kind == THROUGH, write
         elif kind in (END, CLEAR):
             for write in writes.values():
                 if write.lane == rest[0] and write.seq <= rest[1] and write.outcome == "pending":
-                    assert kind == CLEAR or not write.attended, f"settled unanswered: {write}"
+                    assert kind == CLEAR or not write.through, f"settled unanswered: {write}"
                     write.outcome = "settled" if kind == END else "cleared"
             for dead, places, _, in_doubt in rest[3] if kind == END else ():
                 writes[dead].dead = set(places or range(len(writes[dead].items)))
                 writes[dead].still_dead, writes[dead].in_doubt = True, in_doubt
+            for write, alias in moved.pop(rest[0], ()) if kind == END and rest[6] else ():
+                write.lane = alias
         elif kind == ANSWER and (write := writes[rest[1]]).outcome == "pending":
             write.outcome = "refused" if rest[2] == "refused" else "settled"
             write.in_doubt = rest[2] == "unknown"
-        elif kind == MOVE:
-            for write in writes.values():
-                if write.lane == rest[0] and write.outcome == "pending":
-                    write.lane = rest[1]
+        elif kind == BEGIN:
+            moved[rest[0]] = [
+                (write, write.lane)
+                for write in writes.values()
+                if write.lane in rest[5] and write.seq <= rest[1] and write.outcome == "pending"
+            ]
+            for write, _ in moved[rest[0]]:
+                write.lane = rest[0]
         elif kind == RETRY:
             letter, owed = writes[rest[0]], rest[1]
             assert letter.still_dead, f"no dead letter: {letter}"
@@ -110,10 +117,10 @@ def _from_body(collection, body):
 
 def require_cause_of_death(write):
     if write.in_doubt:
-        assert write.once or write.attended, f"in doubt, yet safe to repeat: {write}"
+        assert write.at_most_once or write.through, f"in doubt, yet safe to repeat: {write}"
         return
     texts = [item.get("text") if isinstance(item, dict) else None for item in write.items]
-    whole = TOO_LONG in texts or (write.once and REFUSED in texts)
+    whole = TOO_LONG in texts or (write.at_most_once and REFUSED in texts)
     for place in write.dead:
         incomplete = write.op == "partial" and "vector" not in write.items[place]
         cause = whole or incomplete or texts[place] in (REFUSED, AMBIGUOUS)
@@ -134,7 +141,7 @@ def states_after(seen, writes, collection, key, was_settled):
     """What a read may find once write `seen` is acknowledged, likeliest first.
 
     It may see a write that dies later, but none that `was_settled` as dead when it began.
-    It need not see an attended write whose caller was still waiting.
+    It need not see a write-through whose caller was still waiting.
     """
     for last in (seen, *(write.seq for write in writes if write.seq > seen)):
         yield from _states([w for w in writes if w.seq <= last], collection, key, repeats=False)
@@ -152,11 +159,11 @@ def _states(writes, collection, key, repeats, certain_until=inf, was_settled=lam
     ]
     states, unsure = {()}, []
     for number, (write, place, item) in enumerate(steps):
-        awaited = write.attended and not was_settled(write.seq)
+        awaited = write.through and not was_settled(write.seq)
         if write.outcome != "settled" or write.in_doubt or write.seq > certain_until or awaited:
             states |= _after(states, write, item)
             # A run that is given up, or not finished, may have stopped part-way into a repeat.
-            unsure = [*unsure, (write, item)] if repeats and not write.once else []
+            unsure = [*unsure, (write, item)] if repeats and not write.at_most_once else []
             for earlier in unsure[:-1]:
                 states |= _after(states, *earlier)
             continue

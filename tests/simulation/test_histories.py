@@ -1,48 +1,55 @@
-"""Random histories. `SEEDS=7` repeats one of them, and `SEEDS=0-999` runs a range."""
+"""Random histories. `SEEDS=7` repeats one of each kind, and `SEEDS=0-999` runs a range."""
 
 import os
 
 import pytest
 from structlog.testing import capture_logs
 
+from milvus_queue.rights import saved
+from tests.simulation.adversary import Adversary
 from tests.simulation.clock import simulate
 from tests.simulation.history import History
 
-QUICK, SOAK = 600, 100_000
+QUICK, SOAK = 450, 100_000
 
 
-async def _play(seed):
-    history = History(seed)
-    try:
-        await history.run()
-    except Exception as error:
-        print(history.report())
-        error.add_note(f"To repeat this: SEEDS={seed} pytest {__file__} -k chosen")
-        raise
-    return history
+@pytest.fixture(params=[History, Adversary], ids=["alone", "adversary"])
+def play(request, monkeypatch):
+    monkeypatch.setattr(saved, "_SCRYPT_COST", {"n": 2, "r": 1, "p": 1})
 
+    async def run(seed):
+        history = request.param(seed)
+        try:
+            await history.run()
+        except Exception as error:
+            print(history.report())
+            error.add_note(f"To repeat this: SEEDS={seed} pytest {__file__} -k chosen")
+            raise
+        return history
 
-def play(seed):
-    with capture_logs() as logs:
-        history = simulate(_play(seed))
-    faults = [entry for entry in logs if "a fault in the daemon" in entry["event"]]
-    assert not faults, f"seed {seed}: {faults}"
-    return history
+    def play(seed):
+        with capture_logs() as logs:
+            history = simulate(run(seed))
+        faults = [entry for entry in logs if entry.get("exc_info")]
+        assert not faults, f"seed {seed}: {faults}"
+        return history
+
+    return play
 
 
 @pytest.mark.parametrize("first", range(0, QUICK, 150))
-def test_milvus_ends_as_if_each_write_were_applied_once_in_order(first):
+def test_milvus_ends_as_if_each_write_were_applied_once_in_order(play, first):
     for seed in range(first, first + 150):
         play(seed)
 
 
-def test_a_seed_repeats_its_history_exactly():
+def test_a_seed_repeats_its_history_exactly(play):
     for seed in range(20):
         assert play(seed).report() == play(seed).report()
 
 
 @pytest.mark.skipif("SEEDS" not in os.environ, reason="SEEDS names no history")
-def test_chosen_histories():
+def test_chosen_histories(play):
     first, _, last = os.environ["SEEDS"].partition("-")
     for seed in range(int(first), int(last or first) + 1):
         play(seed)
@@ -50,6 +57,6 @@ def test_chosen_histories():
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(0, SOAK, 5000))
-def test_a_hundred_thousand_histories(first):
+def test_a_hundred_thousand_histories(play, first):
     for seed in range(first, first + 5000):
         play(seed)

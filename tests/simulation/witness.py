@@ -12,7 +12,6 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import combinations
 from math import inf
 
 from tests.support.model.columns import read_column
@@ -50,6 +49,7 @@ class Landing:
     acts: list  # a delete by id has no number, so any delete of its key may have asked for it
     at: float
     blind: bool
+    numbered: bool = True
 
 
 class Witness:
@@ -60,7 +60,7 @@ class Witness:
         self.strangers_rows = set()  # (collection, key), written straight to Milvus
         self.changes = []  # (time, name, its new collection or None, the act if it was by the port)
         self._meanings = defaultdict(lambda: [(-inf, None)])
-        self._last_seen = {}  # what the daemon last learnt of each name
+        self._seen = defaultdict(list)  # what the daemon has learnt of each name, and when
         self._answers = []  # when a call of the daemon's reached Milvus
         self._changing = None
         world.milvus.watcher = self._watch
@@ -83,7 +83,8 @@ class Witness:
         self.note_names()
         self._answers.append(now := self._world.now())
         if call.method == "DescribeCollection" and (found := self._database.get(call.collection)):
-            self._last_seen[call.collection] = self._last_seen[found.name] = found.id
+            for name in {call.collection, found.name}:
+                self._seen[name].append((now, found.id))
         elif call.is_write:
             self._watch_write(call)
         elif (number := call.metadata.get("act")) and call.method != "Query":
@@ -95,9 +96,11 @@ class Witness:
         request, collection = call.request, self._database.get(call.collection)
         if not collection or getattr(request, "schema_timestamp", 0) not in (0, collection.updated):
             return
-        blind = self._last_seen.get(call.collection) != collection.id
+        seen = [meant for at, meant in self._seen[call.collection] if at <= call.at]
+        blind = seen[-1:] != [collection.id]
         for key, acts in self._asked_for(call, collection):
-            landing = Landing(collection.id, key, acts, self._world.now(), blind)
+            numbered = call.method != "Delete" or "x !=" in request.expr
+            landing = Landing(collection.id, key, acts, self._world.now(), blind, numbered)
             self.landings.append(landing)
             for act in acts:
                 act.landings.append(landing)
@@ -153,20 +156,21 @@ class Witness:
             if any(landing.blind for landing in (*earlier, last)):
                 continue
             for landing in earlier:
+                if {act.kind for act in landing.acts + last.acts} <= {*DELETES}:
+                    continue  # their order cannot matter
                 overtaken = all(a.is_before(b) for a in last.acts for b in landing.acts)
                 assert not overtaken, f"{last.acts} took effect after {landing.acts}"
 
     def _check_destination(self, act):
         """A write goes to the collection that its name means when it is sent, and to one only."""
         sendable = bisect_right(self._answers, act.began)
-        for landing in (landing for landing in act.landings if not landing.blind):
+        landings = [landing for landing in act.landings if landing.numbered and not landing.blind]
+        for landing in landings:
             meant = self.meanings(act.name, self._answers[sendable], landing.at)
             assert landing.collection in meant, f"landed in the wrong collection: {act}"
             self._check_fences(act, landing)
         if act.fate == "delivered" and act.attempts == 1 and len(self.changes_to(act.name)) < 2:
-            for one, other in combinations(act.landings, 2):
-                same = one.collection == other.collection or one.blind or other.blind
-                assert same, f"landed in two collections: {act}"
+            assert len({one.collection for one in landings}) < 2, f"landed twice: {act}"
 
     def changes_to(self, name):
         return [change for change in self.changes if change[1] == name]

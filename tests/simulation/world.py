@@ -23,7 +23,6 @@ from milvus_queue.core import settings
 from milvus_queue.core.ops import Op, Request
 from milvus_queue.core.wire import Repack
 from milvus_queue.intake.intake import Submission
-from milvus_queue.intake.validation import decode_packed
 from milvus_queue.milvus.reads import Read
 from milvus_queue.proxy.call import Call
 from milvus_queue.service import Queue
@@ -73,7 +72,7 @@ class Life:
         calls, end = len(world.milvus.calls), world.disk.end
         ledger = Ledger(DiskJournal(world.disk, world.wall_clock, self.step))
         effects = []
-        ledger.effects.append(effects.append)
+        ledger.effects.append(lambda *commit: effects.append(commit))
         ledger.replay()
         ledger.effects.pop()
         self.queue = Queue(
@@ -218,7 +217,7 @@ class World:
             payload = msgpack.packb([_pack(item, packed) for item in items])
             request = Request("default", name, op, packed=packed, **options)
             try:
-                one = Submission(request, len(payload), partial(decode_packed, request, payload))
+                one = Submission(request, len(payload), lambda: True, payload)
                 return await self.ask(lambda queue, one=one: queue.intake.accept(one), patience_s)
             except Repack as repack:
                 self._packed[name] = tuple(repack.fields)

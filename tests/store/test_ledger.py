@@ -40,12 +40,12 @@ def restarted(ledger, **options):
 
 def deliver_one(ledger):
     ledger.commit([upsert("delivered")])
-    ledger.commit([(records.end("memories", ledger.last), b"")])
+    ledger.commit([(records.End("memories", ledger.last), b"")])
 
 
 @pytest.mark.parametrize("history", [30, pytest.param(1000, marks=pytest.mark.soak)])
 def test_replay_follows_the_backlog_and_not_the_history(ledger, history):
-    ledger.commit([(records.write("stuck", 0, 1), b"body")])
+    ledger.commit([(records.Queued("stuck", 0, 1), b"body")])
     for _ in range(history):
         deliver_one(ledger)
         ledger.roll()
@@ -56,7 +56,7 @@ def test_replay_follows_the_backlog_and_not_the_history(ledger, history):
 
 
 def test_delivered_segments_may_be_removed_by_hand(ledger):
-    ledger.commit([(records.write("stuck", 0, 1), b"body")])
+    ledger.commit([(records.Queued("stuck", 0, 1), b"body")])
     for _ in range(3):
         ledger.roll()
         deliver_one(ledger)
@@ -70,10 +70,10 @@ def test_a_commit_held_across_a_roll_keeps_its_place_before_a_later_one(ledger, 
     journal, entered, release = ledger.journal, threading.Event(), threading.Event()
     append = journal.append
 
-    def held(entries):
+    def held(entries, **options):
         entered.set()
         release.wait(30)
-        return append(entries)
+        return append(entries, **options)
 
     monkeypatch.setattr(journal, "append", held)
 

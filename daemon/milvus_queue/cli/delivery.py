@@ -118,13 +118,16 @@ def clear(place: Place, collection: str | None, everything: bool, yes: bool, as_
         cleared = place.ask("clear", lane=collection)
     else:
         with _stopped_ledger(place) as ledger:
-            lanes = ledger.state.lanes.items()
-            cleared = {
-                n: lane.pending for n, lane in lanes if lane.seqs and collection in (None, n)
+            lanes = {
+                name: lane
+                for name, lane in ledger.state.lanes.items()
+                if lane.seqs
+                and collection in (None, name, ledger.read(lane.seqs[-1], body=False).head.alias_of)
             }
+            cleared = {name: lane.pending for name, lane in lanes.items()}
             confirm(sum(cleared.values()))
             if cleared:
-                ledger.commit([(records.clear(name, ledger.last), b"") for name in cleared])
+                ledger.commit([(records.Clear(name, ledger.last), b"") for name in cleared])
     if as_json:
         print_json({"cleared": sum(cleared.values()), "collections": cleared})
     else:
@@ -150,7 +153,7 @@ def _set_paused(place: Place, collection: str | None, paused: bool) -> bool:
         place.ask("pause", lane=collection, paused=paused)
     else:
         with _stopped_ledger(place) as ledger:
-            ledger.commit([(records.pause(collection, paused), b"")])
+            ledger.commit([(records.Pause(collection, paused), b"")])
     return running
 
 

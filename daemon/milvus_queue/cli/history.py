@@ -63,4 +63,4 @@ def names_of(place: Place, collection: str) -> Names:
         described = place.ask("describe", lane=collection)
     except QueueError:
         return Names(collection)
-    return Names(described["lane"], described["aliases"])
+    return Names.described(place, described)

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from heapq import nlargest
 from itertools import starmap
 from typing import Any
 
@@ -19,6 +20,8 @@ from milvus_queue.cli.options import (
 )
 from milvus_queue.core.errors import DaemonUnavailable
 from milvus_queue.core.units import counted
+
+_TABLE_ROWS = 12
 
 
 @click.command()
@@ -70,28 +73,25 @@ def _print_status(report: dict[str, Any]) -> None:
         ("Lifetime", ", ".join(f"{counters[name]:,} {name}" for name in totals)),
     ):
         click.echo(f"{label:<10}{text}")
-    if report["collections"]:
-        click.echo()
-        print_table(
-            ("COLLECTION", "PENDING", "DEAD", "OLDEST", "STATE"),
-            [
-                (
-                    name,
-                    lane["pending"],
-                    lane["dead"],
-                    _age(lane["oldest_pending_s"]),
-                    _state(lane, report),
-                )
-                for name, lane in report["collections"].items()
-            ],
-        )
-    if report["mirrors"]:
-        click.echo()
-        print_table(
-            ("MIRROR", "ROWS", "AGE", "STATE"), [*starmap(_mirror, report["mirrors"].items())]
-        )
+    collections = [
+        (name, one["pending"], one["dead"], _age(one["oldest_pending_s"]), _state(one, report))
+        for name, one in report["collections"].items()
+    ]
+    mirrors = [*starmap(_mirror, report["mirrors"].items())]
+    _print_largest(("COLLECTION", "PENDING", "DEAD", "OLDEST", "STATE"), collections)
+    _print_largest(("MIRROR", "ROWS", "AGE", "STATE"), mirrors)
     for problem in report["problems"]:
         click.echo(f"\n{printable(problem['what'])}\n  Next: {problem['next_step']}")
+
+
+def _print_largest(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> None:
+    """A table that fits a screen. A row's size is the sum of its numbers."""
+    if rows:
+        click.echo()
+        shown = nlargest(_TABLE_ROWS, rows, key=lambda row: sum(n for n in row if type(n) is int))
+        print_table(header, sorted(shown))
+        if len(rows) > len(shown):
+            click.echo(f"... and {len(rows) - len(shown):,} more; --json lists them all.")
 
 
 def _mirror(name: str, mirror: dict[str, Any]) -> tuple[Any, ...]:

@@ -32,6 +32,7 @@ MAX_WAITING = 256  # for waits and for reads, over all collections
 
 class _Stream(asyncio.Protocol):
     transport: asyncio.Transport
+    link: socket.socket
 
     def __init__(self) -> None:
         self._frames = wire.FrameReader(wire.REPLY_BYTES)
@@ -63,7 +64,7 @@ class _Connection:
                 async with asyncio.timeout(exchange.remaining_s()):
                     return exchange.checked(await self._try(exchange, call.payload))
             except OSError as error:
-                self.close()
+                self.hang_up()
                 exchange.failed(error, self._address.path)
                 await asyncio.sleep(RETRY_S)
 
@@ -91,9 +92,16 @@ class _Connection:
         except BaseException:
             link.close()
             raise
-        stream.transport = transport
+        stream.transport, stream.link = transport, link
         self._address.reached(path)
         return stream
+
+    def hang_up(self) -> None:
+        """Withdraw the open call now. asyncio would close the socket only after the next call."""
+        if self._stream:
+            with suppress(OSError):
+                self._stream.link.shutdown(socket.SHUT_RDWR)
+        self.close()
 
     def close(self) -> None:
         if self._stream:
@@ -151,7 +159,7 @@ class AsyncClient(Methods[Later[Receipt], Later[Result], Later[dict[str, Any]], 
         try:
             frame = await connection.exchange(call, self.timeout, started)
         except BaseException:
-            connection.close()  # its answer may still come, and must not be taken for the next
+            connection.hang_up()  # its answer may still come, and must not be taken for the next
             raise
         self._idle.append(connection)
         return frame

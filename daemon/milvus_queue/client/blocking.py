@@ -43,7 +43,7 @@ class _Connection:
             try:
                 return exchange.checked(self._try(exchange, call.payload))
             except OSError as error:
-                self.close()
+                self.hang_up()
                 exchange.failed(error, self._address.path)
                 time.sleep(RETRY_S)
 
@@ -76,6 +76,13 @@ class _Connection:
         link.connect(path)
         self._address.reached(path)
         return link
+
+    def hang_up(self) -> None:
+        """Withdraw the open call. Closing would not, if a forked child has the socket too."""
+        if self._socket:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
+        self.close()
 
     def close(self) -> None:
         if self._socket:
@@ -129,7 +136,7 @@ class Client(Methods[Receipt, Result, dict[str, Any], None]):
         try:
             frame = connection.exchange(call, self.timeout, self.patient)
         except BaseException:
-            connection.close()  # its answer may still come, and must not be taken for the next
+            connection.hang_up()  # its answer may still come, and must not be taken for the next
             raise
         self._idle.append(connection)
         return frame

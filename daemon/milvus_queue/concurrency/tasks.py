@@ -1,8 +1,8 @@
 """Work on the event loop that must outlive whoever started it."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -32,3 +32,38 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
     except asyncio.CancelledError:
         await asyncio.gather(task, return_exceptions=True)
         raise
+
+
+class SharedLookup(Generic[T]):
+    """One question at a time for each name, whose answer serves all who were waiting for it.
+
+    A caller gets only an answer to a question that was asked after it called, so the answer cannot
+    predate anything that the caller knows of. Those who come during one question share the next.
+    """
+
+    def __init__(self, ask: Callable[[str], Awaitable[T]]) -> None:
+        self._ask = ask
+        self._asking: dict[str, asyncio.Task[T]] = {}
+        self._next: dict[str, asyncio.Task[T]] = {}
+
+    async def __call__(self, name: str) -> T:
+        """A caller that gives up leaves the question to the others."""
+        if name not in self._next:
+            self._next[name] = task = asyncio.create_task(self._ask_in_turn(name))
+            task.add_done_callback(_retrieve)
+        return await asyncio.shield(self._next[name])
+
+    async def _ask_in_turn(self, name: str) -> T:
+        if name in self._asking:
+            await asyncio.wait([self._asking[name]])
+        self._asking[name] = self._next.pop(name)
+        try:
+            return await self._ask(name)
+        finally:
+            del self._asking[name]
+
+
+def _retrieve(task: asyncio.Task[Any]) -> None:
+    """Keeps asyncio from logging an error that nobody was left to hear."""
+    if not task.cancelled():
+        task.exception()

@@ -1,17 +1,18 @@
-"""The heads of journal records: all that the state is built from. Each starts with its type."""
+"""The heads of journal records: all that the state is built from.
+
+On disk each is an array that starts with its tag. A field that a later format added has a default,
+so the shorter arrays of earlier formats are read by the same types.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
-Head: TypeAlias = tuple[Any, ...]
+import msgspec
+
+from milvus_queue.core.ops import Op
+
 Span: TypeAlias = Sequence[int]
 """A first and a last sequence number."""
-
-WRITE, BEGIN, END, CLEAR, PAUSE, DROP, RETRY, TARGET, REJECTED = range(9)
-ATTEND, ANSWER, MOVE, TRIM, ERASE = range(9, 14)
-
-OF_A_LANE = frozenset({WRITE, BEGIN, END, CLEAR, ATTEND, ANSWER, MOVE})
-"""The types whose second member is a lane."""
 
 DISCARD = "discard"
 """The tag on a replayed record: it changes the state and causes nothing else."""
@@ -19,7 +20,7 @@ DISCARD = "discard"
 ERASED_REASON = "the reason was removed, because it may have quoted an erased row"
 
 Verdict: TypeAlias = Literal["delivered", "refused", "unknown"]
-"""What became of an attended write. One that was never sent counts as refused."""
+"""What became of a write-through. One that was never sent counts as refused."""
 
 
 class Refusal(NamedTuple):
@@ -31,91 +32,175 @@ class Refusal(NamedTuple):
     in_doubt: bool = False  # they may have landed
 
 
-def write(lane: str, op: int, rows: int, session: bytes | None = None, call: int = 0) -> Head:
-    return WRITE, lane, op, rows, session, call
+class _Head(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    pass
 
 
-def rewrite(lane: str, op: int, rows: int, origin: int) -> Head:
-    """A write made by a retry. It has no session, and `origin` is in the place of the call."""
-    return write(lane, op, rows, None, origin)
+class Queued(_Head, frozen=True, tag=0):
+    """A write that is acknowledged now, and delivered later. Its body is an `ops.Write`."""
+
+    lane: str  # the name that its caller gave
+    op: Op
+    rows: int
+    session: bytes | None = None  # with `call`, this identifies a resend
+    call: int = 0  # in the retry of a dead letter, which has no session: the original's seq
+    alias_of: str = ""  # if the name was cached as an alias, the collection that it stood for
 
 
-def origin_of(seq: int, head: Head) -> int:
-    """A write's place in the order in which callers made them. A retry keeps its first place."""
-    retried = head[0] == WRITE and head[4] is None and 0 < head[5] < seq
-    return head[5] if retried else seq
+class Begin(_Head, frozen=True, tag=1):
+    """The writes from `first` to `last` are about to be sent to the collection named `lane`."""
+
+    lane: str
+    last: int
+    at_most_once: bool  # they must never be sent again
+    first: int = 0
+    collection_id: int = 0  # Lite has none
+    aliases: tuple[str, ...] = ()  # these lanes' writes up to `last` move into `lane`
 
 
-def begin(lane: str, last: int, once: bool) -> Head:
-    """The run up to `last` is about to be sent. If it is `once`, it must never be sent again."""
-    return BEGIN, lane, last, once
+class End(_Head, frozen=True, tag=2):
+    """A pass is over, and the lane's writes up to `last` are settled."""
+
+    lane: str
+    last: int = 0
+    coalesced: int = 0  # rows
+    refusals: tuple[Refusal, ...] = ()  # each becomes a dead letter
+    failed: int = 0  # rows that stay pending
+    late: bool = False  # a call went unanswered, and may still land
+    unsent: bool = False  # nothing has landed since `Begin`, so what that did is undone
 
 
-def end(
-    lane: str,
-    last: int = 0,
-    *,
-    coalesced: int = 0,
-    refusals: Sequence[Refusal] = (),
-    failed: int = 0,
-    late: bool = False,
-) -> Head:
-    """A pass is over, and writes up to `last` are settled. `late`: a call of it may still land."""
-    return END, lane, last, coalesced, refusals, failed, late
+class Clear(_Head, frozen=True, tag=3):
+    """An operator gave up the lane's writes up to `last`."""
+
+    lane: str
+    last: int
 
 
-def attend(lane: str, op: int, rows: int) -> Head:
-    """An attended write takes its place in the lane. It is sent only while its caller waits."""
-    return ATTEND, lane, op, rows
+class Pause(_Head, frozen=True, tag=4):
+    lane: str | None  # None for every collection
+    paused: bool
 
 
-def answer(lane: str, seq: int, verdict: Verdict) -> Head:
-    """An attended write leaves the lane. The body, if any, lists the keys that Milvus made."""
-    return ANSWER, lane, seq, verdict
+class Drop(_Head, frozen=True, tag=5):
+    """An operator gave up these dead letters."""
+
+    letters: Sequence[int]
 
 
-def move(lane: str, into: str, since: int) -> Head:
-    """The lane's writes from `since` to here belong to the collection `into`.
-
-    Either the lane's name has turned out to be an alias or, with a `since` of 0, the collection
-    was renamed.
-    """
-    return MOVE, lane, into, since
-
-
-def clear(lane: str, last: int) -> Head:
-    return CLEAR, lane, last
-
-
-def pause(lane: str | None, paused: bool) -> Head:
-    return PAUSE, lane, paused
-
-
-def drop(letters: Sequence[int]) -> Head:
-    return DROP, letters
-
-
-def retry(letter: int, writes: int = 1, left: Sequence[int] = ()) -> Head:
+class Retry(_Head, frozen=True, tag=6):
     """The next `writes` records queue a dead letter again, but for the rows that are `left` dead.
 
     Rows that are in neither were superseded by a later write.
     """
-    return RETRY, letter, writes, left
+
+    letter: int
+    writes: int = 1
+    left: Sequence[int] = ()
 
 
-def erase(letter: int, left: Sequence[int], reason: bool) -> Head:
-    """Only the rows that are `left` stay in a dead letter. With `reason`, that is erased too."""
-    return ERASE, letter, left, reason
+class Target(_Head, frozen=True, tag=7):
+    """The Milvus that the journal feeds."""
+
+    uri: str
 
 
-def trim(pruned: Sequence[Span]) -> Head:
+class Rejected(_Head, frozen=True, tag=8):
+    calls: int
+
+
+class Through(_Head, frozen=True, tag=9):
+    """A write-through takes its place in the lane. It is sent only while its caller waits."""
+
+    lane: str
+    op: Op
+    rows: int
+    alias_of: str = ""
+
+
+class Answer(_Head, frozen=True, tag=10):
+    """A write-through leaves the lane. The body, if any, lists the keys that Milvus made."""
+
+    lane: str
+    seq: int
+    verdict: Verdict
+
+
+class Move(_Head, frozen=True, tag=11):
+    """The lane's writes from `since` to here belong to the collection `into`.
+
+    With a `since` of 0, the collection was renamed. Format 2 has any other for an alias.
+    """
+
+    lane: str
+    into: str
+    since: int = 0
+
+
+class Trim(_Head, frozen=True, tag=12):
     """These records are pruned, so the state need no longer say what became of their writes."""
-    return TRIM, pruned
+
+    pruned: Sequence[tuple[int, int]]
 
 
-def target(uri: str) -> Head:
-    return TARGET, uri
+class Erase(_Head, frozen=True, tag=13):
+    """Only the rows that are `left` stay in a dead letter. With `reason`, that is erased too."""
+
+    letter: int
+    left: Sequence[int]
+    reason: bool
 
 
-def rejected(calls: int) -> Head:
-    return REJECTED, calls
+WriteHead: TypeAlias = Queued | Through
+Head: TypeAlias = (
+    WriteHead | Begin | End | Clear | Pause | Drop | Retry | Target | Rejected | Answer | Move
+    | Trim | Erase
+)  # fmt: skip
+Entry: TypeAlias = tuple[Head, bytes]
+"""A record to append: its head and its body."""
+
+H = TypeVar("H", covariant=True)
+
+
+class Record(NamedTuple, Generic[H]):
+    seq: int
+    time: float
+    head: H
+    body: bytes | None  # None when it fails its checksum
+
+
+WriteRecord: TypeAlias = Record[WriteHead]
+AnyRecord: TypeAlias = Record[Head | None]
+"""Its head is None if that is malformed: a repair gave it up, and it means nothing."""
+
+_HEADS, _RAW = list[Head], (bytes,)
+
+
+def parse(stored: Sequence[Any]) -> Sequence[Head | None]:
+    """Heads as the journal gives them. A malformed one becomes None."""
+    try:
+        return msgspec.convert(stored, _HEADS, builtin_types=_RAW)
+    except msgspec.ValidationError:
+        return [parse([one])[0] for one in stored] if len(stored) > 1 else [None]
+
+
+def typed(stored: tuple[int, float, Any, bytes | None]) -> AnyRecord:
+    seq, time, head, body = stored
+    return Record(seq, time, parse([head])[0], body)
+
+
+def plain(head: Head) -> Any:
+    """A head as the journal takes it."""
+    return msgspec.to_builtins(head, builtin_types=_RAW)
+
+
+def is_write(record: object) -> TypeGuard[WriteRecord]:
+    return isinstance(record, Record) and isinstance(record.head, WriteHead)
+
+
+def origin_of(record: WriteRecord) -> int:
+    """A write's place in the order in which callers made them. A retry keeps its first place."""
+    head = record.head
+    if isinstance(head, Queued) and head.session is None and 0 < head.call < record.seq:
+        return head.call
+    return record.seq

@@ -6,22 +6,22 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from dataclasses import asdict, dataclass
-from operator import index
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgpack
 
+from milvus_queue.core import records
 from milvus_queue.core.answers import WriteState
-from milvus_queue.core.lane import Flight, Lane
+from milvus_queue.core.lane import InFlight, Lane
 from milvus_queue.core.past import DROPPED, Clear, Move, Past, within
-from milvus_queue.core.records import ERASED_REASON, Head, Refusal
+from milvus_queue.core.records import ERASED_REASON, Refusal
 
 SESSIONS = 16_384  # resends are recognised for at least this many of the latest sessions
 _WORST_FIRST = ("dead", "pending", "unknown", "cleared", "delivered")
 
 
 class DeadLetter(NamedTuple):
-    lane: str
+    lane: str  # the name that its caller gave
     rows: Sequence[int] | None  # places in the write; None for all of them
     size: int  # in rows
     reason: str
@@ -30,7 +30,7 @@ class DeadLetter(NamedTuple):
 
 @dataclass(slots=True)
 class Counters:
-    """Lifetime totals, in rows unless noted. Attended writes are not counted."""
+    """Lifetime totals, in rows unless noted. Write-throughs are not counted."""
 
     accepted: int = 0
     rejected: int = 0  # calls
@@ -42,10 +42,28 @@ class Counters:
     cleared: int = 0
 
 
-def _text(lane: object) -> str:
-    if type(lane) is not str:
-        raise TypeError("a lane's name is text")
-    return lane
+Outcome: TypeAlias = records.Verdict | Literal["cleared"]
+
+
+class Settled(NamedTuple):
+    """Writes that have just left a lane. This is the one account of what became of them."""
+
+    at: int  # the record that says so
+    lane: str  # for those that were sent, the name of their collection
+    writes: Lane
+    outcome: Outcome
+    refusals: Sequence[Refusal]  # of delivered writes, the rows that are dead instead
+
+    @property
+    def sent(self) -> Sequence[int]:
+        """Those that may have reached Milvus."""
+        writes = self.writes
+        return () if self.outcome == "refused" else writes.seqs[writes.span(0, writes.tried)]
+
+
+def identity(name: str, collection_id: int) -> int | str:
+    """What tells a collection from all others, across renames. Lite has only the name."""
+    return collection_id or name
 
 
 class State:
@@ -62,141 +80,189 @@ class State:
         self.pause_exceptions: set[str] = set()  # lanes for which `all_paused` is reversed
         self.sessions: dict[bytes, tuple[int, int, str, int]] = {}  # call, seq, lane, rows
         self.past = Past()
-        # In the order of the record types.
-        self._appliers: tuple[Callable[..., None], ...] = (
-            self._write,
-            self._begin,
-            self._end,
-            self._clear,
-            self._pause,
-            self._drop,
-            self._retry,
-            self._target,
-            self._rejected,
-            self._attend,
-            self._answer,
-            self._move,
-            self._trim,
-            self._erase,
-        )
+        # The latest write that has settled in each collection and may have landed, by `identity`.
+        # It is forgotten whenever nothing is pending, since nothing can then have been overtaken.
+        self.latest_sent: dict[int | str, int] = {}
+        self._observers: list[Callable[[Settled], None]] = []
+        self._with_aliased: set[str] = set()  # lanes that hold writes made under other names
+        self._appliers: dict[type, Callable[[int, Any], None]] = {
+            records.Queued: self._queued,
+            records.Begin: self._begin,
+            records.End: self._end,
+            records.Clear: self._clear,
+            records.Pause: self._pause,
+            records.Drop: self._drop,
+            records.Retry: self._retry,
+            records.Target: self._target,
+            records.Rejected: self._rejected,
+            records.Through: self._through,
+            records.Answer: self._answer,
+            records.Move: self._move,
+            records.Trim: self._trim,
+            records.Erase: self._erase,
+        }
 
-    def apply(self, seq: int, head: Head) -> None:
+    def observe(self, observer: Callable[[Settled], None]) -> None:
+        """Tell `observer` of the writes that settle from now on. It must not change the state."""
+        self._observers.append(observer)
+
+    def apply(self, seq: int, head: records.Head | None) -> None:
         """Raises LookupError, TypeError, ValueError or OverflowError on a malformed head."""
-        self._appliers[head[0]](seq, head)
+        self._appliers[type(head)](seq, head)
 
-    def _write(self, seq: int, head: Head) -> None:
-        _, name, _, rows, session, call = head
+    def _queued(self, seq: int, head: records.Queued) -> None:
+        name, rows = head.lane, head.rows
         lane = self.lanes.get(name) or self._lane(name)
         lane.sizes.append(rows)
         lane.seqs.append(seq)
         lane.pending += rows
         self.pending += rows
         self.counters.accepted += rows
-        if session:
-            self.sessions[session] = call, seq, name, rows
+        if session := head.session:
+            self.sessions[session] = head.call, seq, name, rows
             if len(self.sessions) > 2 * SESSIONS:
                 by_age = sorted(self.sessions.items(), key=lambda item: item[1][1])
                 self.sessions = dict(by_age[-SESSIONS:])
 
-    def _attend(self, seq: int, head: Head) -> None:
-        lane = self._lane(head[1])
+    def _through(self, seq: int, head: records.Through) -> None:
+        lane = self._lane(head.lane)
         lane.sizes.append(0)
         lane.seqs.append(seq)
-        lane.attended.add(seq)
+        lane.through.add(seq)
 
-    def _answer(self, seq: int, head: Head) -> None:
-        _, name, attended, _ = head
-        if name in self.lanes and attended in self.lanes[name].attended:
-            self._settle(name, attended, attended)
+    def _answer(self, seq: int, head: records.Answer) -> None:
+        if head.lane in self.lanes and head.seq in self.lanes[head.lane].through:
+            self._settle(seq, head.lane, head.seq, head.seq, head.verdict)
 
-    def _begin(self, seq: int, head: Head) -> None:
-        _, name, last, once = head
-        lane = self._lane(name)
-        lane.flight = Flight(index(last), bool(once))
-        lane.tried = max(lane.tried, last)
+    def _begin(self, seq: int, head: records.Begin) -> None:
+        lane = self._lane(head.lane)
+        for alias in filter(self.lanes.__contains__, set(head.aliases) - {head.lane}):
+            moved = self.lanes[alias].take(0, head.last)
+            moved.aliased = dict.fromkeys(moved.seqs, alias) | moved.aliased
+            lane.absorb(moved)
+            self._tidy(alias)
+            self._with_aliased.add(head.lane)
+        lane.in_flight = InFlight(head.last, head.at_most_once, lane.tried)
+        lane.tried, lane.collection_id = max(lane.tried, head.last), head.collection_id
 
-    def _end(self, seq: int, head: Head) -> None:
-        _, name, last, coalesced, refusals, failed, late = head
-        lane = self._lane(name)
-        dead = 0
-        for letter, rows, reason, in_doubt in refusals:
+    def _end(self, seq: int, head: records.End) -> None:
+        lane, dead = self._lane(head.lane), 0
+        for letter, rows, reason, in_doubt in head.refusals:
             if lane.holds(letter):
                 size = lane.size_of(letter) if rows is None else len(rows)
+                given = lane.aliased.get(letter, head.lane)
                 places = None if rows is None else tuple(rows)
-                self._add_letter(letter, DeadLetter(name, places, size, reason, in_doubt))
+                self._add_letter(letter, DeadLetter(given, places, size, reason, in_doubt))
                 dead += size
+        if head.unsent and lane.in_flight:
+            self._undo_begin(head.lane, lane, lane.in_flight)
+        lane.in_flight, lane.late = None, head.late
+        rows_settled = self._settle(seq, head.lane, 0, head.last, "delivered", head.refusals)
+        self.counters.delivered += rows_settled - dead
         self.counters.dead += dead
-        self.counters.coalesced += coalesced
-        self.counters.failed += failed
+        self.counters.coalesced += head.coalesced
+        self.counters.failed += head.failed
         self.counters.passes += 1
-        lane.flight, lane.late = None, bool(late)
-        self.counters.delivered += self._settle(name, 0, last) - dead
 
-    def _clear(self, seq: int, head: Head) -> None:
-        _, name, last = head
-        if (lane := self.lanes.get(name)) and lane.seqs:
-            self.past.cleared.setdefault(name, []).append(Clear(lane.seqs[0], index(last), seq))
-            self.counters.cleared += self._settle(name, 0, last)
+    def _undo_begin(self, name: str, lane: Lane, begun: InFlight) -> None:
+        """Writes that were not sent after all go back to their names, and so follow them again."""
+        lane.tried = begun.tried_before
+        if lane.aliased:
+            unsent = lane.take(lane.tried + 1, begun.last)
+            for given, part in unsent.by_given_name(name).items():
+                self._lane(given).absorb(part)
 
-    def _move(self, seq: int, head: Head) -> None:
-        _, name, into, since = head
-        self.past.moves.setdefault(_text(name), []).append(Move(index(since), seq, _text(into)))
+    def _clear(self, seq: int, head: records.Clear) -> None:
+        if lane := self.lanes.get(head.lane):
+            for given, part in lane.by_given_name(head.lane).items():
+                # Writes that moved here from an alias may have later ones in the alias's lane.
+                span = Clear(part.seqs[0], min(part.seqs[-1], head.last), seq)
+                self.past.cleared.setdefault(given, []).append(span)
+            self.counters.cleared += self._settle(seq, head.lane, 0, head.last, "cleared")
+
+    def _move(self, seq: int, head: records.Move) -> None:
+        name, into, since = head.lane, head.into, head.since
+        self.past.moves.setdefault(name, []).append(Move(since, seq, into))
         if lane := self.lanes.pop(name, None):
             self._lane(into).absorb(lane)
+            self._with_aliased.add(into)
+            self._tidy(name)
+            self._tidy(into)
         for letter in list(self.letters) if name in self.dead_by_lane else ():
             if self.letters[letter].lane == name and letter >= since:
                 self._add_letter(letter, self._remove_letter(letter)._replace(lane=into))
 
-    def _pause(self, seq: int, head: Head) -> None:
-        _, name, paused = head
-        if name is None:
-            self.all_paused = bool(paused)
+    def _pause(self, seq: int, head: records.Pause) -> None:
+        if head.lane is None:
+            self.all_paused = head.paused
             self.pause_exceptions.clear()
-        elif paused != self.is_paused(_text(name)):
-            self.pause_exceptions ^= {name}
+        elif head.paused != self.is_paused(head.lane):
+            self.pause_exceptions ^= {head.lane}
 
-    def _drop(self, seq: int, head: Head) -> None:
-        for letter in head[1]:
+    def _drop(self, seq: int, head: records.Drop) -> None:
+        for letter in head.letters:
             if letter in self.letters:
                 self.counters.cleared += self._resolve(letter, (DROPPED,)).size
 
-    def _retry(self, seq: int, head: Head) -> None:
-        full: Head = head if len(head) > 2 else (*head, 1, ())  # format 1 has only the letter
-        _, letter, writes, left = full
+    def _retry(self, seq: int, head: records.Retry) -> None:
+        letter, left = head.letter, head.left
         if letter in self.letters:
             # No commit is long enough for the bound to matter, unless the head is malformed.
-            was = self._resolve(letter, tuple(range(seq + 1, seq + 1 + min(writes, 16))))
+            was = self._resolve(letter, tuple(range(seq + 1, seq + 1 + min(head.writes, 16))))
             if left:
                 self._add_letter(letter, was._replace(rows=tuple(left), size=len(left)))
 
-    def _erase(self, seq: int, head: Head) -> None:
-        _, letter, left, reason = head
+    def _erase(self, seq: int, head: records.Erase) -> None:
+        letter, left = head.letter, head.left
         if letter in self.letters:
             was = self._resolve(letter, () if left else (DROPPED,))
             self.counters.cleared += was.size - len(left)
             if left:
-                why = ERASED_REASON if reason else was.reason
+                why = ERASED_REASON if head.reason else was.reason
                 self._add_letter(letter, was._replace(rows=tuple(left), size=len(left), reason=why))
 
-    def _trim(self, seq: int, head: Head) -> None:
-        self.past = self.past.without([(index(first), index(last)) for first, last in head[1]])
+    def _trim(self, seq: int, head: records.Trim) -> None:
+        self.past = self.past.without(head.pruned)
 
-    def _target(self, seq: int, head: Head) -> None:
-        self.target, self.target_since = str(head[1]), seq
+    def _target(self, seq: int, head: records.Target) -> None:
+        self.target, self.target_since = head.uri, seq
 
-    def _rejected(self, seq: int, head: Head) -> None:
-        self.counters.rejected += head[1]
+    def _rejected(self, seq: int, head: records.Rejected) -> None:
+        self.counters.rejected += head.calls
 
     def _lane(self, name: str) -> Lane:
-        return self.lanes.setdefault(_text(name), Lane())
+        return self.lanes.setdefault(name, Lane())
 
-    def _settle(self, name: str, first: int, last: int) -> int:
-        lane = self.lanes[name]
-        rows = lane.remove(first, last)
-        self.pending -= rows
-        if not (lane.seqs or lane.unanswered):
+    def _settle(
+        self,
+        at: int,
+        name: str,
+        first: int,
+        last: int,
+        outcome: Outcome,
+        refusals: Sequence[Refusal] = (),
+    ) -> int:
+        """Take writes out of a lane for good. Returns how many rows they had."""
+        writes = self.lanes[name].take(first, last)
+        self.pending -= writes.pending
+        settled = Settled(at, name, writes, outcome, refusals)
+        if sent := settled.sent:
+            where = identity(name, writes.collection_id)
+            self.latest_sent[where] = max(self.latest_sent.get(where, 0), sent[-1])
+        self._tidy(name)
+        for observer in self._observers if writes.seqs else ():
+            observer(settled)
+        return writes.pending
+
+    def _tidy(self, name: str) -> None:
+        """Forget a lane that has nothing to do and nothing to wait for."""
+        lane = self.lanes.get(name)
+        if not (lane and lane.aliased):
+            self._with_aliased.discard(name)
+        if lane and not (lane.seqs or lane.unanswered):
             del self.lanes[name]
-        return rows
+            if not self.lanes:
+                self.latest_sent.clear()
 
     def _resolve(self, letter: int, successors: tuple[int, ...]) -> DeadLetter:
         if successors:
@@ -222,7 +288,7 @@ class State:
         self.past.lost.append((first, last))
         gone = [seq for seq in self.letters if first <= seq <= last]
         dead = sum(self._remove_letter(seq).size for seq in gone)
-        return dead + sum(self._settle(name, first, last) for name in list(self.lanes))
+        return dead + sum(self._settle(0, name, first, last, "unknown") for name in [*self.lanes])
 
     # Questions
 
@@ -230,9 +296,14 @@ class State:
         return self.all_paused != (lane in self.pause_exceptions)
 
     def is_pending(self, lane: str, seq: int) -> bool:
-        """`lane` is the one that the write was made to."""
-        home = self.lanes.get(self.past.home(lane, seq))
-        return home is not None and home.holds(seq)
+        return self.lane_holding(lane, seq) is not None
+
+    def lane_holding(self, lane: str, seq: int) -> str | None:
+        """Where a write that was made under the name `lane` is pending, if it is."""
+        for name in (self.past.home(lane, seq), *self._with_aliased):
+            if name in self.lanes and self.lanes[name].holds(seq):
+                return name
+        return None
 
     def first_pending(self, lane: str) -> int | None:
         found = self.lanes.get(lane)
@@ -285,6 +356,7 @@ class State:
                 "target": (self.target, self.target_since),
                 "paused": (self.all_paused, sorted(self.pause_exceptions)),
                 "sessions": self.sessions,
+                "latest_sent": self.latest_sent,
                 **self.past.dump(),
             }
         )
@@ -301,6 +373,8 @@ class State:
         state.counters = Counters(**saved["counters"])
         state.target, state.target_since = saved["target"]
         state.all_paused, state.pause_exceptions = saved["paused"][0], set(saved["paused"][1])
+        state.latest_sent = saved.get("latest_sent", {})  # new in format 3
+        state._with_aliased = {name for name, lane in state.lanes.items() if lane.aliased}
         state.sessions, state.past = saved["sessions"], Past.load(saved)
         return state
 

@@ -1,5 +1,6 @@
 """Delivering writes that must not be sent twice: those with `auto_id` rows or with `field_ops`."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from milvus_queue.concurrency.signals import now
@@ -12,15 +13,16 @@ from milvus_queue.delivery.sender import Sender
 from milvus_queue.delivery.target import Target
 from milvus_queue.milvus.faults import Fault, Outcome
 
-_CONTROLS = 8
+_CANARIES = 8
 
 
 @dataclass(eq=False)
 class AtMostOnceDelivery:
-    """Sends one run and ends its flight. Raises `Fault` if the collection should back off."""
+    """Sends one run and records its end. Raises `Fault` if the collection should back off."""
 
     _sender: Sender
     _in_flight: InFlightLog
+    _begin: Callable[[int], Awaitable[None]]  # records that the writes up to this one are sent
     _reader: RunReader
     _target: Target
     _progress: Progress
@@ -28,15 +30,15 @@ class AtMostOnceDelivery:
     async def send(self, run: Run) -> None:
         sender, in_flight = self._sender, self._in_flight
         try:
-            call = await self._target.build_once(run.once)
-            await in_flight.begin(sender, run.seqs[-1], once=True)
+            call = await self._target.build_unfolded(run.at_most_once)
+            await self._begin(run.seqs[-1])
             if call:
                 await self._target.write(call)
         except Fault as fault:
-            self._progress.call_failed(fault, run.once_bytes, now())
+            self._progress.call_failed(fault, run.at_most_once_bytes, now())
             await self._after_failure(run, fault)
         else:
-            self._progress.call_landed(run.once_bytes)
+            self._progress.call_landed(run.at_most_once_bytes)
             await in_flight.settle(sender, run.seqs)
 
     async def _after_failure(self, run: Run, fault: Fault) -> None:
@@ -48,25 +50,25 @@ class AtMostOnceDelivery:
             raise fault
         if fault.may_be_row_fault and len(run.seqs) > 1:
             self._progress.apart_until, run.cut = run.seqs[-1], True
-            await in_flight.keep(sender, run.rows)
+            await in_flight.keep(sender, run.rows, unsent=True)
         elif fault.outcome == Outcome.ROW:
             await in_flight.settle(sender, run.seqs, [Refusal(run.seqs[0], None, fault.reason)])
         elif not (fault.outcome == Outcome.AMBIGUOUS and await self._judge(run, fault)):
-            await in_flight.keep(sender, run.rows, fault)
+            await in_flight.keep(sender, run.rows, fault, unsent=True)
             raise fault
 
     async def _judge(self, run: Run, fault: Fault) -> bool:
         """Milvus refused a write, unapplied, without saying whose fault that is.
 
-        The next writes are the control, if their order does not matter. If one lands, each that
-        was refused before it gets one more try. Returns whether that ended the flight.
+        The next writes are the canaries, if their order does not matter. If one lands, each that
+        was refused before it gets one more try. Returns whether that ended the pass.
         """
-        refused = {run.seqs[0]: run.once[0]}
-        for seq in self._reader.later(run.seqs[0])[:_CONTROLS]:
+        refused = {run.seqs[0]: run.at_most_once[0]}
+        for seq in self._reader.later(run.seqs[0])[:_CANARIES]:
             write = await self._reader.sound_write(seq)
-            if not (write and self._reader.commute(run.once[0], write)):
+            if not (write and self._reader.commute(run.at_most_once[0], write)):
                 break
-            await self._in_flight.begin(self._sender, seq, once=True)
+            await self._begin(seq)
             failure = await self._try(write)
             if failure and failure.unapplied:
                 refused[seq] = write
@@ -84,7 +86,7 @@ class AtMostOnceDelivery:
 
     async def _try(self, write: Write) -> Fault | None:
         try:
-            if call := await self._target.build_once([write]):
+            if call := await self._target.build_unfolded([write]):
                 await self._target.write(call)
         except Fault as fault:
             return fault

@@ -1,11 +1,11 @@
 """Finding out, by experiment, whether a write is to blame for an error that does not say.
 
-The suspect is sent again and again, each time after a control: a call of the same kind that is
+The suspect is sent again and again, each time after a canary: a call of the same kind that is
 known to be sound and is safe to send. The suspect is to blame only if it fails every time while
-every control lands. With no control there is no verdict, however long the suspect fails, since
+every canary lands. With no canary there is no verdict, however long the suspect fails, since
 the cause may be a service behind Milvus that is down for a while.
 
-    suspect            control
+    suspect            canary
     a row              a whole row that has landed in this pass, or a partial one with the same
                        fields; failing that, a whole row that is pending later in the lane
     a delete by id     a delete of keys that were just made up, and so name no row
@@ -41,20 +41,26 @@ class Blame:
     """Judges the suspects of one pass. Raises `Fault` when there can be no verdict."""
 
     def __init__(
-        self, run: Run, reader: RunReader, target: Target, chance: Callable[[], float]
+        self,
+        run: Run,
+        begin: Callable[[int], Awaitable[None]],
+        reader: RunReader,
+        target: Target,
+        chance: Callable[[], float],
     ) -> None:
         self._run, self._reader, self._target, self._chance = run, reader, target, chance
+        self._begin = begin
         self._schema = target.collection.schema
-        self._controls: dict[Hashable, Action] = {}  # by shape, and under None for a whole row
+        self._canaries: dict[Hashable, Action] = {}  # by shape, and under None for a whole row
         self._proven: set[object] = set()  # error codes that a write has been blamed for
 
     def landed(self, action: Action) -> None:
         """Sending this again would change nothing, and sending an older one of its key would."""
-        self._controls = {k: one for k, one in self._controls.items() if one.key != action.key}
+        self._canaries = {k: one for k, one in self._canaries.items() if one.key != action.key}
         if action.op in WHOLE_ROW_OPS:
-            self._controls[None] = action
+            self._canaries[None] = action
         elif action.op != Op.DELETE:
-            self._controls[shape_of(action, self._schema.input_names)] = action
+            self._canaries[shape_of(action, self._schema.input_names)] = action
 
     async def is_at_fault(self, suspect: Action, attempt: Attempt, fault: Fault) -> bool:
         """False if the suspect has landed after all."""
@@ -62,22 +68,22 @@ class Blame:
             return True
         first = fault.code not in self._proven
         for _ in range(_FIRST_ROUNDS if first else _LATER_ROUNDS):
-            await self.require_control(suspect, fault)
+            await self.require_canary(suspect, fault)
             if not await attempt():
                 return False
             await asyncio.sleep(_BETWEEN_FIRST_ROUNDS_S * first)
-        await self.require_control(suspect, fault)
+        await self.require_canary(suspect, fault)
         self._proven.add(fault.code)
         return True
 
-    async def require_control(self, suspect: Action, fault: Fault) -> None:
+    async def require_canary(self, suspect: Action, fault: Fault) -> None:
         try:
             if suspect.op in DELETE_OPS:
                 await self._delete_nothing(suspect.scope, read=suspect.op == Op.FILTER_DELETE)
                 return
             shape = shape_of(suspect, self._schema.input_names)
-            control = self._controls.get(None) or self._controls.get(shape)
-            if await (self._target.send([control]) if control else self._send_later_row()):
+            canary = self._canaries.get(None) or self._canaries.get(shape)
+            if await (self._target.send([canary]) if canary else self._send_later_row()):
                 return
         except Fault as other:
             if not other.may_be_row_fault:
@@ -105,13 +111,14 @@ class Blame:
         for seq in self._reader.later(self._run.seqs[-1]):
             write, alone = await self._reader.sound_write(seq), Fold()
             if not write or write.op == Op.FILTER_DELETE:
-                past_a_filter = True  # an attended write may be one too
+                past_a_filter = True  # a write-through may be one too
                 continue
             self._reader.fold_into(alone, seq, write, 0)
             for action in alone.actions.values():
                 if action.op == Op.UPSERT and action.key not in named:
                     if past_a_filter and await self._could_mislead_a_filter(action):
                         continue
+                    await self._begin(seq)
                     if await self._lands(action):
                         return True
                     if (tries := tries + 1) == _CANDIDATES:

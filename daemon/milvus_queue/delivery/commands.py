@@ -1,8 +1,9 @@
 """Waiting for delivery, and an operator's say over it: wait, flush, drain, pause and clear."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 from typing import Any
@@ -10,15 +11,17 @@ from typing import Any
 import structlog
 
 from milvus_queue.concurrency.signals import now
-from milvus_queue.core import records
+from milvus_queue.core import records, timeouts
 from milvus_queue.core.answers import WriteState
 from milvus_queue.core.errors import Overloaded
+from milvus_queue.delivery.dead_letters import DeadLetters
+from milvus_queue.delivery.gates import Gates
+from milvus_queue.delivery.names import Names
 from milvus_queue.delivery.sender import Sender
 from milvus_queue.delivery.senders import Senders
-from milvus_queue.milvus.catalog import Catalog
-from milvus_queue.milvus.link import Link
+from milvus_queue.milvus.away import answer_within
+from milvus_queue.milvus.faults import Fault
 from milvus_queue.store.committer import Committer
-from milvus_queue.store.ledger import Ledger
 
 log = structlog.get_logger()
 
@@ -26,12 +29,18 @@ _UNKNOWN = "this daemon's journal did not issue the receipt, so it cannot know t
 _LOOK_AT_THE_CIRCUIT_S = 0.1
 
 
+@dataclass(eq=False)
 class Commands:
-    def __init__(
-        self, ledger: Ledger, committer: Committer, link: Link, catalog: Catalog, senders: Senders
-    ) -> None:
-        self._ledger, self._state, self._committer = ledger, ledger.state, committer
-        self._link, self._catalog, self._senders = link, catalog, senders
+    _committer: Committer
+    _senders: Senders
+    _names: Names
+    _gates: Gates
+    _dead: DeadLetters
+
+    def __post_init__(self) -> None:
+        shared = self._senders.shared
+        self._ledger, self._state = shared.ledger, shared.ledger.state
+        self._link, self._catalog = shared.link, shared.catalog
 
     async def wait(
         self, lane: str, seq: int, timeout_s: float, journal: str | None = None
@@ -42,33 +51,50 @@ class Commands:
             or not 0 <= seq <= self._ledger.last
         ):
             return "unknown", _UNKNOWN
-        state = self._state
+        state, deadline = self._state, now() + timeout_s
 
         def home() -> str:
-            return state.past.home(*state.latest(lane, seq)[-1])
+            holders = (state.lane_holding(*write) for write in state.latest(lane, seq))
+            return next(filter(None, holders), lane)
 
-        await self._senders.until(home, lambda _: state.fate(lane, seq)[0] != "pending", timeout_s)
+        def is_settled(_: object = None) -> bool:
+            return state.fate(lane, seq)[0] != "pending"
+
+        while await self._senders.until(home, is_settled, deadline - now()):
+            await self._dead.overtaken_are_retried(deadline - now())
+            if is_settled():
+                break
         return state.fate(lane, seq)
 
     async def flush(self, timeout_s: float, only: str | None = None) -> list[str]:
         """Wait for every write so far, or one collection's. Returns the lanes still behind."""
         seq, deadline = self._ledger.last, now() + timeout_s
-        names = self._catalog.names_of(only) if only else None
+        if only:
+            await self._resolve_if_possible(only, timeout_s)
         for sender in self._senders.with_work():
             sender.hurry()
-        # Writes under an alias move to their collection's lane, so the lanes are listed afresh.
-        while (lanes := self._behind(seq, names)) and now() < deadline:
+        # Writes move between a collection's lanes, so the lanes are listed afresh.
+        while (lanes := self._behind(seq, only)) and now() < deadline:
+            retries = self._dead.overtaken_retries
             for lane in lanes:
                 name = partial(str, lane)
-                await self._senders.until(
-                    name, lambda sender: not sender.behind(seq), deadline - now()
-                )
+                await self._senders.until(name, partial(_has_sent, seq), deadline - now())
+            await self._dead.overtaken_are_retried(deadline - now())
+            if self._dead.overtaken_retries > retries:
+                seq = self._ledger.last
         return lanes
 
-    def _behind(self, seq: int, lanes: Iterable[str] | None = None) -> list[str]:
-        """The lanes in which a write up to `seq` is pending."""
-        first = self._state.first_pending
-        return [name for name in lanes or self._state.lanes if (first(name) or inf) <= seq]
+    async def _resolve_if_possible(self, name: str, timeout_s: float = inf) -> None:
+        """With no answer from Milvus, the cache says which names are the collection's."""
+        if self._link.up and self._names.needs_resolving(name):
+            with suppress(Fault):
+                wait_s = min(timeout_s, timeouts.VALIDATION_WAIT_S)
+                await answer_within(wait_s, self._names.resolve(name))
+
+    def _behind(self, seq: int, collection: str | None = None) -> list[str]:
+        """The lanes, of one collection or of all, in which a write up to `seq` is pending."""
+        names = self._catalog.names_of(collection) if collection else self._state.lanes
+        return [name for name in names if (self._state.first_pending(name) or inf) <= seq]
 
     async def drain(self, timeout_s: float) -> dict[str, Any]:
         """Try to deliver every write acknowledged so far, now, and report."""
@@ -116,41 +142,45 @@ class Commands:
         real, *aliases = self._catalog.names_of(lane) if lane else [None]
         # An alias may have been paused under its own name, before it was known to be one.
         names = [real, *(name for name in aliases if name in self._state.pause_exceptions)]
-        await self._committer.submit([(records.pause(name, paused), b"") for name in names])
+        await self._committer.submit([(records.Pause(name, paused), b"") for name in names])
         log.info("delivery paused" if paused else "delivery resumed", collection=real or "all")
         for sender in [self._senders.of(lane)] if lane else self._senders.all():
-            sender.retry_now()
             if paused and sender.sending:
-                async with sender.turn():
-                    pass
+                await self._senders.run([sender.lane, *sender.lanes()], self._committer.sync)
 
     @asynccontextmanager
     async def gate_closed(self, name: str) -> AsyncIterator[str]:
         """Keep others' writes out of a collection, for a command. Gives the collection's lane."""
-        if (sender := self._senders.of(name)).closed:
-            raise Overloaded(
-                f"{sender.lane} is already held by another command; try again when it ends"
-            )
-        async with sender.gate_closed():
+        lane = self._catalog.real(name)
+        if self._gates.keep_out(lane):
+            raise Overloaded(f"{lane} is already held by another command; try again when it ends")
+        async with self._gates.closed([lane]):
             await self._committer.sync()
-            yield sender.lane
+            yield lane
 
-    async def clear(self, lane: str | None) -> dict[str, int]:
-        """Give up what is pending now. Returns the rows cleared in each lane."""
-        last, cleared = self._ledger.last, {}
-        while names := [n for n in self._behind(last) if self._is_named(n, lane)]:
-            for name in names:
-                sender = self._senders.of(name)
-                async with sender.turn():
-                    await self._committer.sync()
-                    if (pending := sender.lanes().get(name)) and self._behind(last, [name]):
-                        span = pending.span(0, last)
-                        seqs, rows = pending.seqs[span], sum(pending.sizes[span])
-                        await self._committer.record(records.clear(name, last))
-                        self._ledger.release(seqs)
-                        cleared[name] = rows
-                        log.warning("pending writes cleared", collection=name, rows=rows)
-        return cleared
+    async def clear(self, collection: str | None) -> dict[str, int]:
+        """Give up what is pending now. Returns the rows cleared from each collection."""
+        last, cleared = self._ledger.last, Counter[str]()
+        if collection:
+            await self._resolve_if_possible(collection)
+        while lanes := self._behind(last, collection):
+            for lane in lanes:
+                if rows := await self._senders.run([lane], partial(self._clear, lane, last)):
+                    cleared[self._catalog.real(lane)] += rows
+        return dict(cleared)
 
-    def _is_named(self, name: str, wanted: str | None) -> bool:
-        return wanted is None or self._catalog.real(name) == self._catalog.real(wanted)
+    async def _clear(self, name: str, last: int) -> int:
+        await self._committer.sync()
+        if (self._state.first_pending(name) or inf) > last:
+            return 0
+        lane = self._state.lanes[name]
+        span = lane.span(0, last)
+        seqs, rows = lane.seqs[span], sum(lane.sizes[span])
+        await self._committer.record(records.Clear(name, last))
+        self._ledger.release(seqs)
+        log.warning("pending writes cleared", collection=name, rows=rows)
+        return rows
+
+
+def _has_sent(seq: int, sender: Sender) -> bool:
+    return not sender.behind(seq)

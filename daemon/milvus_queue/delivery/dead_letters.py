@@ -2,16 +2,23 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from heapq import nsmallest
 from typing import Any
 
+import structlog
+
+from milvus_queue.concurrency.signals import Signal
+from milvus_queue.concurrency.tasks import Background
 from milvus_queue.core import records
-from milvus_queue.core.errors import InvalidRequest, InvalidWrite, Overloaded
+from milvus_queue.core.errors import InvalidRequest, InvalidWrite, Overloaded, QueueError
 from milvus_queue.core.state import DeadLetter
+from milvus_queue.delivery.gates import Gates
+from milvus_queue.delivery.in_flight import DEAD_LETTERS_MADE
+from milvus_queue.delivery.names import Names
 from milvus_queue.delivery.retry import Report, Retry, dead_part
-from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
@@ -20,6 +27,8 @@ from milvus_queue.store.committer import Committer
 from milvus_queue.store.json_lines import lines_of
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Damaged
+
+log = structlog.get_logger()
 
 PAGE = 10_000
 
@@ -30,12 +39,15 @@ class DeadLetters:
     _committer: Committer
     _link: Link
     _catalog: Catalog
-    _senders: Senders
     _refresher: Refresher
+    _names: Names
+    _gates: Gates
 
     def __post_init__(self) -> None:
         self._letters = self._ledger.state.letters
         self.resolving = asyncio.Lock()  # so that no letter is both dropped and retried
+        self._background, self._retry_ended = Background(), Signal()
+        self.overtaken_retries = self._overtaken_retries_ended = 0
 
     def page(self, after: int) -> list[dict[str, Any]]:
         ids = nsmallest(PAGE, (seq for seq in self._letters if seq > after))
@@ -66,7 +78,7 @@ class DeadLetters:
             await self._committer.sync()
             chosen = self._chosen(ids)
             for start in range(0, len(chosen), PAGE):
-                await self._committer.record(records.drop(chosen[start : start + PAGE]))
+                await self._committer.record(records.Drop(chosen[start : start + PAGE]))
             self._ledger.release(chosen)
             return chosen
 
@@ -84,36 +96,67 @@ class DeadLetters:
                 if letter := self._letters.get(seq):
                     dead = range(letter.size) if letter.rows is None else letter.rows
                     left = sorted(set(dead).difference(rows))
-                    heads += [records.erase(seq, left, reason)] * (reason or len(left) < len(dead))
+                    heads += [records.Erase(seq, left, reason)] * (reason or len(left) < len(dead))
                     taken += len(dead) - len(left)
             await self._committer.submit([(head, b"") for head in heads])
             return taken
 
     async def retry(self, ids: list[int] | None, force: bool) -> dict[str, Any]:
         """Queue again what can be known to be right. With `force`, queue each letter as it is."""
-        report = Report()
         async with self.resolving:
             await self._committer.sync()
-            for lane, seqs in (await self._by_collection(self._chosen(ids))).items():
-                names = self._catalog.names_of(lane)
-                # With the gates closed, no newer write can slip in between the plan and the retry.
-                async with self._senders.gates_closed(names):
+            return vars(await self._retry(self._chosen(ids), force))
+
+    def retry_overtaken(self, seqs: Sequence[int]) -> None:
+        """Retry these writes as soon as the commit that makes dead letters of them is in."""
+
+        async def retry() -> None:
+            try:
+                async with self.resolving:
                     await self._committer.sync()
-                    retry = Retry(self._ledger, self._committer, report)
-                    if force:
-                        await retry.as_they_are(seqs)
-                    elif collection := self._catalog.known(lane):
-                        await retry.exactly(seqs, collection, self._link.server, names)
-                    else:
-                        why = f"the schema of {lane} is not known; is it in Milvus?"
-                        report.skipped |= dict.fromkeys(seqs, why)
-        return vars(report)
+                    report = await self._retry([s for s in seqs if s in self._letters], force=False)
+                if report.skipped:
+                    log.error(
+                        DEAD_LETTERS_MADE, letters=len(report.skipped), first=min(report.skipped)
+                    )
+            except QueueError as error:
+                log.error(DEAD_LETTERS_MADE, letters=len(seqs), first=seqs[0], reason=str(error))
+            finally:
+                self._overtaken_retries_ended += 1
+                self._retry_ended.fire()
+
+        self.overtaken_retries += 1
+        self._background.start(retry())
+
+    async def overtaken_are_retried(self, timeout_s: float) -> None:
+        """Until then, a write that is about to be pending again would read as dead."""
+        await self._retry_ended.until(
+            lambda: self._overtaken_retries_ended == self.overtaken_retries, max(timeout_s, 0)
+        )
+
+    async def _retry(self, chosen: list[int], force: bool) -> Report:
+        report = Report()
+        for lane, seqs in (await self._by_collection(chosen)).items():
+            names = self._catalog.names_of(lane)
+            # With the gates closed, no newer write can slip in between the plan and the retry.
+            async with self._gates.closed(names):
+                await self._committer.sync()
+                retry = Retry(self._ledger, self._committer, report)
+                if force:
+                    await retry.as_they_are(seqs)
+                elif collection := self._catalog.known(lane):
+                    await retry.exactly(seqs, collection, self._link.server, names)
+                else:
+                    why = f"the schema of {lane} is not known; is it in Milvus?"
+                    report.skipped |= dict.fromkeys(seqs, why)
+        return report
 
     async def _by_collection(self, seqs: list[int]) -> dict[str, list[int]]:
         groups = defaultdict(list)
         for lane in sorted({self._letters[seq].lane for seq in seqs}):
             with suppress(Fault):
                 await self._refresher.look_up(lane)
+                await self._names.resolve(lane)
         for seq in seqs:
             groups[self._catalog.real(self._letters[seq].lane)].append(seq)
         return groups

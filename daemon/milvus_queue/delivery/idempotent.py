@@ -1,4 +1,4 @@
-"""Delivering a fold or a barrier, and parking only the rows that Milvus refuses."""
+"""Delivering a fold or a filter delete. Only the rows that Milvus refuses become dead letters."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -18,7 +18,7 @@ from milvus_queue.milvus import writes
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.writes import Rpc
 
-_FAILURES_BETWEEN_CONTROLS = 32
+_FAILURES_BETWEEN_CANARIES = 32
 _SEND_FIRST_S = 0.001  # lets a call get on the wire before the loop turns to building the next
 
 
@@ -27,13 +27,14 @@ class IdempotentDelivery:
     """Sends one run. Raises `Fault` when the run must be kept and repeated."""
 
     _run: Run
+    _begin: Callable[[int], Awaitable[None]]  # records that the writes up to this one are sent
     _reader: RunReader
     _target: Target
     _progress: Progress
     _chance: Callable[[], float]
 
     def __post_init__(self) -> None:
-        self._blame = Blame(self._run, self._reader, self._target, self._chance)
+        self._blame = Blame(self._run, self._begin, self._reader, self._target, self._chance)
         self._failed_alone: list[tuple[Action, Fault]] = []
         self._failures_in_a_row = 0
         self._parked: dict[int, tuple[list[int], str]] = {}
@@ -41,11 +42,16 @@ class IdempotentDelivery:
     async def send(self) -> list[Refusal]:
         """Returns the rows that will never be delivered."""
         run = self._run
-        await (self._send_barrier(run.seqs[0], run.barrier) if run.barrier else self._send_fold())
+        await self._begin(run.seqs[-1])
+        await (
+            self._send_filter_delete(run.seqs[0], run.filter_delete)
+            if run.filter_delete
+            else self._send_fold()
+        )
         parked = [Refusal(seq, sorted(rows), why) for seq, (rows, why) in self._parked.items()]
         return run.refusals + parked
 
-    async def _send_barrier(self, seq: int, write: Write) -> None:
+    async def _send_filter_delete(self, seq: int, write: Write) -> None:
         collection = self._target.collection
         suspect = Action(Op.FILTER_DELETE, None, {}, collection.scope(write), 0, [(seq, 0)])
         call = writes.delete_call(collection, suspect.scope, write.items[0])
@@ -73,7 +79,7 @@ class IdempotentDelivery:
                 sending.cancel()
         if batch:
             await self._send_or_split(batch, call)
-        # Plain row faults go first, since what lands of their writes may serve as a control.
+        # Plain row faults go first, since what lands of their writes may serve as a canary.
         self._failed_alone.sort(key=lambda failed: failed[1].outcome == Outcome.AMBIGUOUS)
         for action, fault in self._failed_alone:
             await self._judge(action, fault)
@@ -112,8 +118,8 @@ class IdempotentDelivery:
         else:
             self._failed_alone.append((batch[0], fault))
             self._failures_in_a_row += fault.outcome == Outcome.AMBIGUOUS
-            if self._failures_in_a_row >= _FAILURES_BETWEEN_CONTROLS:
-                await self._blame.require_control(batch[0], fault)
+            if self._failures_in_a_row >= _FAILURES_BETWEEN_CANARIES:
+                await self._blame.require_canary(batch[0], fault)
                 self._failures_in_a_row = 0
 
     async def _judge(self, action: Action, fault: Fault) -> None:

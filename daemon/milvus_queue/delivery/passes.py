@@ -1,55 +1,72 @@
-"""A pass: one attempt to send a collection's next run, from the journal to its recorded end."""
+"""A pass: one attempt to send a collection's next run, from the journal to its recorded end.
 
+    1. take out the writes that were abandoned
+    2. ask Milvus which collection the names mean now
+    3. set aside the writes that a change of names has made unfit to send
+    4. read the next run, and send it
+
+A pass sends only writes that were journaled before it asked. So no write goes to a collection that
+its name had stopped meaning before the write was made.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 import structlog
 
-from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.heartbeat import Heartbeat
+from milvus_queue.core.state import identity
 from milvus_queue.delivery.at_most_once import AtMostOnceDelivery
 from milvus_queue.delivery.idempotent import IdempotentDelivery
-from milvus_queue.delivery.in_flight import InFlightLog
+from milvus_queue.delivery.in_flight import DEAD_LETTERS_MADE, InFlightLog
+from milvus_queue.delivery.names import Names, Resolved
 from milvus_queue.delivery.progress import Progress
 from milvus_queue.delivery.runs import Run, RunReader
 from milvus_queue.delivery.sender import Sender
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.delivery.target import Target
-from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.milvus import faults
+from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.link import Link
 from milvus_queue.store.committer import Committer
-from milvus_queue.store.ledger import Ledger
 from roll_journal import Damaged
 
 log = structlog.get_logger()
 
 SLACK_S = 60.0  # on top of a call's deadline, before a pass counts as hung
-_FRESH_S = 0.1
 _REPAIR = "; put the segment back, or stop the daemon and run `milvus-queue repair`"
 
 
 @dataclass(eq=False)
 class Passes:
-    _ledger: Ledger
     _committer: Committer
-    _link: Link
-    _catalog: Catalog
     _senders: Senders
+    _names: Names
     _in_flight: InFlightLog
     _heartbeat: Heartbeat
+    _retry_overtaken: Callable[[Sequence[int]], None]
+
+    def __post_init__(self) -> None:
+        shared = self._senders.shared
+        self._ledger, self._state = shared.ledger, shared.ledger.state
+        self._link, self._catalog = shared.link, shared.catalog
+        self._write_throughs = shared.write_throughs
 
     async def make(self, sender: Sender, progress: Progress) -> bool:
-        """The caller holds the turn. Returns whether more was waiting than the pass could take.
+        """Returns whether more was waiting than the pass could take."""
+        locked = {sender.lane, *sender.lanes()}
+        return await self._senders.run(locked, partial(self._guarded, sender, locked, progress))
 
-        Whatever goes wrong holds up this collection alone.
-        """
+    async def _guarded(self, sender: Sender, locked: set[str], progress: Progress) -> bool:
+        """Whatever goes wrong holds up this collection alone."""
         sender.pass_began()
         landed = progress.calls_landed
         self._still_alive(sender)
         try:
-            return await self._make(sender, progress)
+            return await self._make(sender, locked, progress)
         except Fault as failure:
             fault = failure
         except (QueueError, Damaged, OSError) as error:
@@ -70,42 +87,134 @@ class Passes:
     def _still_alive(self, sender: Sender) -> None:
         self._heartbeat.expect(_part(sender), 2 * self._link.timeout_s + SLACK_S)
 
-    async def _make(self, sender: Sender, progress: Progress) -> bool:
+    async def _make(self, sender: Sender, locked: set[str], progress: Progress) -> bool:
         # A commit that failed may yet turn out to hold a pause, or the end of the last pass.
         await self._committer.sync()
-        for name, lane in sender.lanes().items():
-            if sender.abandoned(lane) and not (
-                name != sender.lane and self._senders.named(name).sending
-            ):
-                await self._in_flight.tidy(sender, name, lane)
+        lanes = sender.lanes()
+        if not lanes.keys() <= locked:
+            return True
+        for name, lane in lanes.items():
+            if sender.abandoned(lane):
+                await self._in_flight.tidy(name, lane, self._write_throughs.__contains__)
                 return True
-        if not (sender.lanes() and sender.may_send()):
+        if not (lanes and sender.may_send()):
             return False
-        more = await self._send_next(sender, progress)
+        for name, lane in lanes.items():
+            if lane.unanswered and (name != sender.lane or not lane.seqs):
+                await self._in_flight.note_quiet(name)
+                return True
+        more = await self._send_next(sender, locked, progress)
         sender.pass_succeeded()
         return more
 
-    async def _send_next(self, sender: Sender, progress: Progress) -> bool:
-        await self._gather(sender, progress)
-        lane = self._ledger.state.lanes[sender.lane]
-        if not lane.seqs:
-            await self._in_flight.keep(sender, 0)  # records that no call can still land
+    async def _send_next(self, sender: Sender, locked: set[str], progress: Progress) -> bool:
+        last = self._ledger.last
+        first, name = min((lane.seqs[0], name) for name, lane in sender.lanes().items())
+        write_through = self._write_throughs.get(first)
+        collection = self._catalog.collections.get(sender.lane)
+        names = [name]
+        if asked := not self._may_skip_lookup(sender, first):
+            try:
+                collection, meant = await self._resolve(sender, name)
+            except Fault as fault:
+                is_final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
+                if not (write_through and is_final):  # its caller is owed Milvus's own refusal
+                    await self._in_flight.keep(sender, self._state.lanes[name].sizes[0])
+                    raise fault.harmless() from None
+            else:
+                if collection.lane != sender.lane or sender.paused or name not in meant:
+                    return True
+                if any(self._must_be_sent_first(other, last) for other in meant - locked):
+                    return True  # an alias has come to light, which the next pass will lock
+                names = sorted(meant & locked & self._state.lanes.keys())
+        if collection and await self._set_aside(collection, names):
+            return True
+        if first in self._state.lanes[name].through:
+            return await self._send_through(sender, names, collection, first)
+        assert collection, "only a write-through is sent to a collection that is not known"
+        reader = RunReader(self._senders.shared, collection, names, last, progress.recheck)
+        return await self._send_run(sender, reader, progress, asked=asked)
+
+    def _may_skip_lookup(self, sender: Sender, first: int) -> bool:
+        """Whether the first write can go out under the name that its caller gave, as a direct call
+        would: someone waits for it, nothing has delayed it, and no other name has a write pending.
+        """
+        if self._state.lanes.keys() != {sender.lane} or self._names.any_alias_in_use():
             return False
-        if attendant := sender.attendant(lane.seqs[0]):
-            self._heartbeat.rest(_part(sender))  # its caller's deadline may be far longer than ours
-            if fault := await self._in_flight.attend(sender, lane.seqs[0], attendant):
-                raise fault
-            return bool(lane.seqs)
-        first_rows = lane.sizes[0]  # the lane can be cleared while Milvus is asked
+        if first in self._write_throughs:
+            return True
+        is_prompt = first > sender.delayed_until and not sender.fault
+        return is_prompt and sender.awaited and sender.lane in self._catalog.collections
+
+    async def _resolve(self, sender: Sender, name: str) -> Resolved:
+        """Asking for the oldest write's own name saves a call when that is an alias."""
         try:
-            trusted = self._as_the_door_saw_it(sender, lane.seqs[0])
-            collection = trusted or await self._senders.describe(sender.lane, self._link.timeout_s)
-            if sender.lanes().keys() != {sender.lane} or sender.paused or not lane.seqs:
-                return True  # such as an alias come to light, which the next pass must allow for
-            progress.begin((lane.seqs[0], collection.id, self._link.returns))
-            reader = RunReader(self._ledger, self._link, collection, lane, recheck=progress.recheck)
-            once_bytes = progress.batch_bytes if lane.seqs[0] > progress.apart_until else 0
-            run = await reader.read(last=progress.ends_at, once_bytes=once_bytes)
+            return await self._names.resolve(name)
+        except Fault as fault:
+            if fault.transport or name == sender.lane:
+                raise
+        return await self._names.resolve(sender.lane)
+
+    def _must_be_sent_first(self, name: str, last: int) -> bool:
+        lane = self._state.lanes.get(name)
+        return lane is not None and (lane.unanswered or lane.seqs[0] <= last)
+
+    async def _set_aside(self, collection: Collection, names: list[str]) -> bool:
+        """Make dead letters of writes that must not go to the collection, if there are any."""
+        for name in names:
+            if seqs := self._sent_elsewhere(name, collection):
+                why = f"{name} was dropped or renamed while this write was being sent to it"
+                await self._in_flight.set_aside(name, seqs, why)
+                log.error(DEAD_LETTERS_MADE, collection=name, letters=len(seqs), reason=why)
+                return True
+            if seqs := self._overtaken(name, collection, names):
+                why = (
+                    f"{name} came to mean {collection.lane} after later writes had been sent "
+                    "there; `milvus-queue dead retry` sends what those have not replaced"
+                )
+                self._retry_overtaken(seqs)
+                await self._in_flight.set_aside(name, seqs, why)
+                return True
+        return False
+
+    def _sent_elsewhere(self, name: str, collection: Collection) -> Sequence[int]:
+        """A write through an alias stays with the collection that it may have reached."""
+        lane = self._state.lanes[name]
+        replaced = lane.aliased and lane.collection_id != collection.id
+        same_milvus = lane.tried > self._state.target_since
+        return lane.seqs[lane.span(0, lane.tried)] if replaced and same_milvus else ()
+
+    def _overtaken(self, name: str, collection: Collection, names: list[str]) -> Sequence[int]:
+        """A name can come to mean a collection that has already been sent later writes.
+
+        Its older writes must not land on top of those. So they take the way of dead letters, and
+        are retried at once: a retry sends only what no later write has replaced.
+        """
+        lane, others = self._state.lanes[name], [self._state.lanes[n] for n in names if n != name]
+        settled = self._state.latest_sent.get(identity(collection.lane, collection.id), 0)
+        tried = (other.tried for other in others if other.seqs and other.tried >= other.seqs[0])
+        return lane.seqs[lane.span(0, max([settled, *tried]))]
+
+    async def _send_through(
+        self, sender: Sender, names: list[str], collection: Collection | None, seq: int
+    ) -> bool:
+        if write := self._write_throughs.get(seq):
+            self._heartbeat.rest(_part(sender))  # its caller's deadline may be far longer than ours
+            collection_id = collection.id if collection else 0
+            if fault := await self._in_flight.send_through(
+                sender, names, collection_id, seq, write
+            ):
+                raise fault
+        return bool(sender.lanes())
+
+    async def _send_run(
+        self, sender: Sender, reader: RunReader, progress: Progress, *, asked: bool
+    ) -> bool:
+        collection, (first, first_rows) = reader.collection, next(reader.writes())
+        progress.begin((first, collection.lane, collection.id, self._link.returns))
+        shared_bytes = progress.batch_bytes if first > progress.apart_until else 0
+        try:
+            run = await reader.read(last=progress.ends_at, at_most_once_bytes=shared_bytes)
         except Fault as fault:
             await self._in_flight.keep(sender, first_rows)
             raise fault.harmless() from None
@@ -115,61 +224,45 @@ class Passes:
             self._link,
             self._catalog,
             collection,
-            may_repeat=lane.tried >= run.seqs[0],
-            confirmed=not (trusted and run.once),  # those get no second try
+            may_repeat=reader.tried >= first,
+            # A write that is not idempotent cannot be retried, so verify the collection first.
+            confirmed=asked or not run.at_most_once,
             on_call=lambda: self._still_alive(sender),
             on_landed=sender.landed,
         )
-        if run.once:
-            await AtMostOnceDelivery(sender, self._in_flight, reader, target, progress).send(run)
+        begin = partial(self._in_flight.begin, sender, reader.names, collection.id)
+        if run.at_most_once:
+            begin_once = partial(begin, at_most_once=True)
+            await AtMostOnceDelivery(
+                sender, self._in_flight, begin_once, reader, target, progress
+            ).send(run)
         else:
-            await self._send(sender, run, reader, target, progress)
+            delivery = IdempotentDelivery(
+                run, partial(begin, at_most_once=False), reader, target, progress, self._link.chance
+            )
+            await self._send_idempotent(sender, run, delivery, target, progress)
         progress.forget()
         return run.cut
 
-    def _as_the_door_saw_it(self, sender: Sender, first: int) -> Collection | None:
-        """The catalog's word for the collection, if a caller is waiting for writes just made.
-
-        Any other pass asks Milvus first, since the collection may have been replaced while its
-        writes waited. These have waited no longer than a direct call can be under way.
-        """
-        journal = self._ledger.journal
-        if not sender.awaited or sender.fault or self._senders.has_unresolved_names():
-            return None
-        record = journal.read(first, body=False)
-        is_fresh = 0 <= journal.clock() - record.time < _FRESH_S
-        return self._catalog.collections.get(sender.lane) if is_fresh else None
-
-    async def _gather(self, sender: Sender, progress: Progress) -> None:
-        """Move the writes that were made under an alias into the collection's own lane."""
-        for alias, lane in sender.lanes().items():
-            if alias == sender.lane:
-                continue
-            other = self._senders.named(alias)
-            if other.sending:  # never waited for, since turns are taken in the order of their names
-                raise Fault(Outcome.NOT_NOW, f"its alias {alias} is in use", unapplied=True)
-            async with other.turn():
-                since = lane.seqs[0] if lane.seqs else self._ledger.last
-                await self._committer.record(records.move(alias, sender.lane, since))
-            progress.forget()
-
-    async def _send(
-        self, sender: Sender, run: Run, reader: RunReader, target: Target, progress: Progress
+    async def _send_idempotent(
+        self,
+        sender: Sender,
+        run: Run,
+        delivery: IdempotentDelivery,
+        target: Target,
+        progress: Progress,
     ) -> None:
-        await self._in_flight.begin(sender, run.seqs[-1], once=False)
         try:
-            refusals = await IdempotentDelivery(
-                run, reader, target, progress, self._link.chance
-            ).send()
+            refusals = await delivery.send()
         except Fault as fault:
-            # Only a run that waits for a control must be able to grow.
+            # Only a run that waits for a canary must be able to grow.
             progress.ends_at = run.seqs[-1] if progress.landed and not progress.recheck else inf
-            await self._in_flight.keep(sender, run.rows, fault)
+            await self._in_flight.keep(sender, run.rows, fault, unsent=not target.may_have_written)
             raise
         except InvalidWrite as error:  # a record went bad mid-pass; the next pass will park it
             await self._in_flight.keep(sender, run.rows)
             raise Fault(Outcome.NOT_NOW, str(error)) from None
-        coalesced = 0 if run.barrier else run.folded_rows - len(run.fold.actions)
+        coalesced = 0 if run.filter_delete else run.folded_rows - len(run.fold.actions)
         await self._in_flight.settle(sender, run.seqs, refusals, coalesced=coalesced)
 
 

@@ -16,8 +16,8 @@ _REFILL_S, _LONGEST_DEBT_S = 3.0, 120.0
 @dataclass
 class Progress:
     batch_bytes: int = BATCH_BYTES
-    recheck: bool = False  # Milvus refused something, so no write is taken on the door's word
-    apart_until: int = 0  # up to this write, those that are sent once do not share a request
+    recheck: bool = False  # Milvus refused something, so every write is validated again
+    apart_until: int = 0  # up to this write, those sent at most once do not share a request
     # The actions of an unfinished run that have landed, each named by its last origin. Without
     # this, a limit that admits less than a run would get the run's first batch for ever.
     landed: set[Origin] = field(default_factory=set)

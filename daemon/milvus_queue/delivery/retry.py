@@ -1,4 +1,4 @@
-"""Queueing one collection's dead letters again, by the plan that `core/retry.py` makes."""
+"""Queueing one collection's dead letters again, by the plan that `core/retry_plan.py` makes."""
 
 import asyncio
 import itertools
@@ -9,6 +9,7 @@ from functools import cache, partial
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import DEFAULT_PARTITION, ITEMLESS_OPS, Op, Write
+from milvus_queue.core.records import AnyRecord, Entry, WriteRecord, origin_of
 from milvus_queue.core.retry_plan import PastWrite, Planner, RetryPlan
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.filters.literals import keys_filter
@@ -16,9 +17,9 @@ from milvus_queue.milvus.filters.matcher import matcher
 from milvus_queue.milvus.server import Server
 from milvus_queue.store.bodies import decode
 from milvus_queue.store.committer import Committer
-from milvus_queue.store.fates import WRITE_RECORDS, Fate, Fates
+from milvus_queue.store.fates import Fate, Fates
 from milvus_queue.store.ledger import Ledger
-from roll_journal import Damaged, Entry, Gap, Log, Record
+from roll_journal import Damaged, Gap, Log
 
 _COMMIT_LETTERS = 64
 _BETWEEN_YIELDS = 200  # records
@@ -31,9 +32,9 @@ class Report:
     superseded: int = 0  # rows that later writes have replaced, and that are no longer dead
 
 
-def dead_part(ledger: Ledger, seq: int) -> tuple[Record, Write]:
+def dead_part(ledger: Ledger, seq: int) -> tuple[WriteRecord, Write]:
     """A letter's write, cut down to its dead rows. Raises `InvalidWrite` or `Damaged`."""
-    rows, record = ledger.state.letters[seq].rows, ledger.journal.read(seq)
+    rows, record = ledger.state.letters[seq].rows, ledger.read(seq)
     write = decode(record)
     if rows is not None:
         write = write._replace(items=[write.items[place] for place in rows])
@@ -58,14 +59,14 @@ class Retry:
     async def exactly(
         self, seqs: list[int], collection: Collection, server: Server, names: list[str]
     ) -> None:
-        def step(record: Record, write: Write) -> PastWrite:
+        def step(record: WriteRecord, write: Write) -> PastWrite:
             op, scope = collection.effective(write.op, server), collection.scope(write)
             if not (scope.partition or collection.schema.partition_key or op in ITEMLESS_OPS):
                 # The only partition is named, since the history may hold others that are dropped.
                 scope = scope._replace(
                     partition=DEFAULT_PARTITION * (len(collection.partitions) == 1)
                 )
-            return PastWrite(_origin(record), op, scope, write.field_ops, write.items)
+            return PastWrite(origin_of(record), op, scope, write.field_ops, write.items)
 
         test_for = cache(partial(matcher, schema=collection.schema))
         # A row that is queued again can supersede an earlier one that was left, so go round again.
@@ -76,7 +77,7 @@ class Retry:
             )
             for seq in seqs:
                 self._report.skipped.pop(seq, None)
-            await self._read_history(planner, seqs, names, step)
+            await self._read_history(planner, seqs, collection.id, names, step)
             for _, seq in self._in_first_order(seqs):
                 if seq not in self._report.skipped and (letter := self._readable(seq)):
                     plan = planner.plan(step(*letter), self._state.letters[seq].in_doubt)
@@ -92,8 +93,9 @@ class Retry:
         self,
         planner: Planner,
         seqs: list[int],
+        collection_id: int,
         names: list[str],
-        step: Callable[[Record, Write], PastWrite],
+        step: Callable[[WriteRecord, Write], PastWrite],
     ) -> None:
         fates, chosen, last = Fates(), set(seqs), self._ledger.last
         async for record in _records(self._ledger.journal, seqs[0], last):
@@ -102,9 +104,9 @@ class Retry:
             if isinstance(record, Gap):
                 why = "history since then was pruned, so newer writes cannot be seen"
                 planner.unknown(record.last, why)
-            elif record.head[0] not in WRITE_RECORDS:
+            elif not records.is_write(record):
                 continue
-            elif fates.collection_of(record) not in names:
+            elif not _concerns(record, fates, collection_id, names):
                 if record.seq in chosen:
                     self._report.skipped[record.seq] = "another collection has taken its name"
             else:
@@ -115,18 +117,18 @@ class Retry:
     def _note_effect(
         self,
         planner: Planner,
-        record: Record,
+        record: WriteRecord,
         fates: Fates,
-        step: Callable[[Record, Write], PastWrite],
+        step: Callable[[WriteRecord, Write], PastWrite],
     ) -> None:
-        seq, fate = record.seq, fates.of(record)
+        seq, head, fate = record.seq, record.head, fates.of(record)
         # The state knows these even where the history that says so is pruned.
         if letter := self._state.letters.get(seq):
             fate = fate if fate.state == "dead" else Fate("dead", letter.rows)
-        elif record.head[0] == records.WRITE and self._state.is_pending(record.head[1], seq):
+        elif isinstance(head, records.Queued) and self._state.is_pending(head.lane, seq):
             fate = Fate("pending")
         unsure = fate.state == "unknown"
-        if not (unsure or fate.applied(max(record.head[3], 1))):
+        if not (unsure or fate.applied(max(head.rows, 1))):
             return
         try:
             write = decode(record)
@@ -144,20 +146,20 @@ class Retry:
     def _in_first_order(self, seqs: list[int]) -> list[tuple[int, int]]:
         def origin(seq: int) -> int:
             try:
-                return _origin(self._ledger.journal.read(seq, body=False))
+                return origin_of(self._ledger.read(seq, body=False))
             except Damaged:
                 return seq
 
         return sorted((origin(seq), seq) for seq in seqs)
 
-    def _readable(self, seq: int) -> tuple[Record, Write] | None:
+    def _readable(self, seq: int) -> tuple[WriteRecord, Write] | None:
         try:
             return dead_part(self._ledger, seq)
         except (InvalidWrite, Damaged) as error:
             self._report.skipped[seq] = str(error)
             return None
 
-    async def _queue(self, record: Record, write: Write, plan: RetryPlan) -> None:
+    async def _queue(self, record: WriteRecord, write: Write, plan: RetryPlan) -> None:
         seq, letter = record.seq, self._state.letters[record.seq]
         places = letter.rows or range(letter.size)
         if plan.left:
@@ -174,9 +176,12 @@ class Retry:
             )
             if one.items
         ]
-        self._entries.append((records.retry(seq, len(again), [places[n] for n in plan.left]), b""))
+        self._entries.append((records.Retry(seq, len(again), [places[n] for n in plan.left]), b""))
+        alias_of = record.head.alias_of
         for one in again:
-            head = records.rewrite(letter.lane, one.op, len(one.items), _origin(record))
+            head = records.Queued(
+                letter.lane, one.op, len(one.items), None, origin_of(record), alias_of
+            )
             self._entries.append((head, one.pack()))
         self._planned.append(seq)
         self._report.retried += [seq] * bool(again)
@@ -190,7 +195,7 @@ class Retry:
         self._ledger.release(planned)
 
 
-async def _records(journal: Log, start: int, last: int) -> AsyncIterator[Record | Gap]:
+async def _records(journal: Log, start: int, last: int) -> AsyncIterator[AnyRecord | Gap]:
     """The history, read in steps, so that the daemon's other callers need not wait."""
     found = journal.records(start)
     for count in itertools.count():
@@ -201,9 +206,12 @@ async def _records(journal: Log, start: int, last: int) -> AsyncIterator[Record 
             await asyncio.to_thread(prepare)
         if (record := next(found, None)) is None or record[0] > last:
             return
-        yield record
+        yield record if isinstance(record, Gap) else records.typed(record)
         start = (record.last if isinstance(record, Gap) else record.seq) + 1
 
 
-def _origin(record: Record) -> int:
-    return records.origin_of(record.seq, record.head)
+def _concerns(record: WriteRecord, fates: Fates, collection_id: int, names: list[str]) -> bool:
+    """Whether the write went to this collection, or was made under an alias that now means it."""
+    name, went_to = fates.destination(record)
+    by_alias = record.head.lane in names[1:] or (record.head.alias_of and record.head.lane in names)
+    return bool(name in names or by_alias or 0 != went_to == collection_id)

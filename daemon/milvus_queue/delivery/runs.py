@@ -1,49 +1,46 @@
-"""Reading a lane's next run from the journal: as many writes as are safe to send, and resend."""
+"""Reading a collection's next run from the journal: the writes that are safe to send together."""
 
 import asyncio
-from collections.abc import Hashable, Sequence
+import heapq
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby, repeat
+from itertools import groupby, islice, repeat
+from math import inf
 from operator import itemgetter
 from typing import Any
 
+from milvus_queue.core import timeouts
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.fold import Action, Fold, Origin
-from milvus_queue.core.lane import Lane
 from milvus_queue.core.ops import DEFAULT_PARTITION, Op, Write
-from milvus_queue.core.records import Refusal
+from milvus_queue.core.records import Refusal, WriteRecord
 from milvus_queue.core.reducer import Scope
-from milvus_queue.milvus import proto
+from milvus_queue.delivery.sender import Shared
 from milvus_queue.milvus.catalog import Collection
-from milvus_queue.milvus.checks import check_again, is_once
+from milvus_queue.milvus.checks import check_again, is_at_most_once
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.link import Link
 from milvus_queue.store.bodies import decode
-from milvus_queue.store.ledger import Ledger
-from roll_journal import Record
 
 RUN_ROWS = 100_000
 RUN_BYTES = 12 << 20  # of folded rows, so hot keys make for long runs
 ROW_OVERHEAD_BYTES = 500  # what a decoded row takes beyond its payload
 _READ_BETWEEN_YIELDS = 512 << 10
-_UNDER_WAY_S = 1.0
-_CLOCK_LAG_S = 0.25  # Milvus moves its clock on every 50 ms, and less often when it is busy
 _LOOK_AHEAD = 1000  # writes
 _DELETE, _FILTER_DELETE, _INSERT = Op.DELETE, Op.FILTER_DELETE, Op.INSERT  # quicker than Op.X
 
 
 @dataclass
 class Run:
-    """One of: a fold, a barrier, or writes that are sent once."""
+    """One of: a fold, a filter delete, or writes that are sent at most once."""
 
     seqs: list[int] = field(default_factory=list)
     rows: int = 0
     fold: Fold = field(default_factory=Fold)
     folded_rows: int = 0
-    barrier: Write | None = None
-    once: list[Write] = field(default_factory=list)
-    once_bytes: int = 0
+    filter_delete: Write | None = None
+    at_most_once: list[Write] = field(default_factory=list)
+    at_most_once_bytes: int = 0
     refusals: list[Refusal] = field(default_factory=list)
     cut: bool = False  # more was waiting than it could take
 
@@ -52,36 +49,58 @@ class RunReader:
     """Reads for one pass, against the schema that the pass began with."""
 
     def __init__(
-        self, ledger: Ledger, link: Link, collection: Collection, lane: Lane, *, recheck: bool
+        self,
+        shared: Shared,
+        collection: Collection,
+        names: Sequence[str],
+        last: int,
+        recheck: bool,
     ) -> None:
-        """With `recheck`, even a write that passed this schema at the door is checked."""
-        self._ledger, self._link, self._lane = ledger, link, lane
-        self.collection, self._recheck = collection, recheck
+        """It reads the lanes of these `names`, up to `last`.
+
+        With `recheck`, even a write that was validated against this schema is validated again.
+        """
+        self._ledger, self._link, self._catalog = shared.ledger, shared.link, shared.catalog
+        self.collection, self.last, self._recheck = collection, last, recheck
+        self.names = [*{collection.lane: None} | dict.fromkeys(names)]
+        lanes = [self._ledger.state.lanes[name] for name in names]
+        self.tried = max(lane.tried for lane in lanes)
+        self._through = set().union(*(lane.through for lane in lanes))
+        self._created_at: float | None = None
         self._partitions_listed = False
         self._existing: dict[int, bool] = {}
         self._scopes: dict[object, Scope] = {}
         self._key_of = itemgetter(collection.schema.key)
-        self._folded_as = [collection.effective(op, link.server) for op in Op]
+        self._folded_as = [collection.effective(op, self._link.server) for op in Op]
 
-    async def read(self, *, last: float, once_bytes: int) -> Run:
-        """Writes that are sent once share a request up to `once_bytes`. Raises `Damaged`."""
-        run, unyielded, lane = Run(), 0, self._lane
-        for seq, rows in zip(lane.seqs[: RUN_ROWS + 1], lane.sizes, strict=False):
-            full = run.rows + rows > RUN_ROWS or run.fold.size >= RUN_BYTES or run.barrier
-            if seq in lane.attended or (run.seqs and (full or seq > last)):
+    def writes(self, after: int = 0) -> Iterator[tuple[int, int]]:
+        """The next writes in order, each with its number of rows."""
+        found = []
+        for lane in filter(None, map(self._ledger.state.lanes.get, self.names)):
+            span = lane.span(after + 1, self.last)
+            span = slice(span.start, min(span.stop, span.start + RUN_ROWS + 1))
+            found.append(zip(lane.seqs[span], lane.sizes[span], strict=True))
+        return islice(heapq.merge(*found), RUN_ROWS + 1)
+
+    async def read(self, *, last: float, at_most_once_bytes: int) -> Run:
+        """Writes that are sent at most once share a request up to that size. Raises `Damaged`."""
+        run, unyielded = Run(), 0
+        for seq, rows in self.writes():
+            full = run.rows + rows > RUN_ROWS or run.fold.size >= RUN_BYTES or run.filter_delete
+            if seq in self._through or (run.seqs and (full or seq > last)):
                 run.cut = True
                 break
-            record = self._ledger.journal.read(seq)
+            record = self._ledger.read(seq)
             size = len(record.body or b"") + ROW_OVERHEAD_BYTES * rows
             try:
                 write = await self._checked(record)
             except InvalidWrite as error:
-                if run.once:
+                if run.at_most_once:
                     run.cut = True
                     break
                 run.refusals.append(Refusal(seq, None, str(error)))
             else:
-                if not self._add(run, seq, write, size, once_bytes):
+                if not self._add(run, seq, write, size, at_most_once_bytes):
                     run.cut = True
                     break
             run.seqs.append(seq)
@@ -93,24 +112,23 @@ class RunReader:
 
     def later(self, last: int) -> Sequence[int]:
         """The next few writes after `last`."""
-        start = self._lane.span(0, last).stop
-        return self._lane.seqs[start : start + _LOOK_AHEAD]
+        return [seq for seq, _ in islice(self.writes(last), _LOOK_AHEAD)]
 
     async def sound_write(self, seq: int) -> Write | None:
-        """None for one that is attended, or that will be parked in its turn."""
+        """None for a write-through, or for a write that will become a dead letter in its turn."""
         await asyncio.sleep(0)
         with suppress(InvalidWrite):
-            if seq not in self._lane.attended:
-                return await self._checked(self._ledger.journal.read(seq))
+            if seq not in self._through:
+                return await self._checked(self._ledger.read(seq))
         return None
 
-    async def _checked(self, record: Record) -> Write:
+    async def _checked(self, record: WriteRecord) -> Write:
         """Raises `InvalidWrite` for a write that the collection, as it is now, cannot take."""
         collection, server, write = self.collection, self._link.server, decode(record)
-        if write.collection_id not in (0, collection.id):
+        if write.collection_id not in (0, collection.id) and not record.head.alias_of:
             await self._require_meant_for_it(record, write.collection_id)
         try:
-            server.require(write)  # the server may be another than the one that the door knew
+            server.require(write)  # the server may be another than the one that took the write
         except InvalidWrite:
             if not server.version:
                 raise Fault(Outcome.NOT_NOW, "Milvus has not said which version it is") from None
@@ -120,36 +138,38 @@ class RunReader:
             check_again(collection, server, write)
         return write
 
-    async def _require_meant_for_it(self, record: Record, meant_id: int) -> None:
-        """The door knew another collection by this name. Either may have had it at the time."""
-        collection, ledger = self.collection, self._ledger
-        if record.seq <= ledger.state.target_since:
+    async def _require_meant_for_it(self, record: WriteRecord, cached_id: int) -> None:
+        """The name was cached with another collection id. Decide which one the write meant.
+
+        When it is not clear which of the two came first, only a write that has waited is refused.
+        """
+        if record.seq <= self._ledger.state.target_since:
             return  # the journal has moved to another Milvus since
-        # A write that has hardly waited could have met the same change on its way there directly.
-        # So only one that has waited is parked when it is not clear which of the two came first.
-        has_waited = ledger.journal.clock() - record.time > _UNDER_WAY_S
-        created_at = collection.described.created_utc_timestamp / 1000
-        if not 0 < created_at <= record.time - (_CLOCK_LAG_S if has_waited else 0):
+        name = record.head.lane
+        has_waited = self._ledger.journal.clock() - record.time > timeouts.UNDER_WAY_S
+        margin_s = timeouts.CLOCK_STEP_S if has_waited else 0
+        if await self._creation_time() > record.time - margin_s:
+            raise InvalidWrite.at(f"{name} was dropped and created again after this write")
+        if has_waited and await self._exists(cached_id):  # Milvus does not date a rename
             raise InvalidWrite.at(
-                f"{collection.lane} was dropped and created again after this write"
+                f"another collection has taken the name {name}, perhaps after this write"
             )
-        if has_waited and await self._exists(meant_id):  # Milvus does not date a rename
-            raise InvalidWrite.at(
-                f"another collection has taken the name {collection.lane}, perhaps after this write"
-            )
+
+    async def _creation_time(self) -> float:
+        """By this host's clock, which may be set differently from Milvus's."""
+        if self._created_at is None:
+            milvus_now = await self._link.clock_s()
+            ahead_s = self._ledger.journal.clock() - milvus_now if milvus_now else 0
+            created_at = self.collection.described.created_utc_timestamp / 1000 or inf
+            # A difference of less than a step is only the lag of Milvus's reading.
+            self._created_at = created_at + (ahead_s if abs(ahead_s) > timeouts.CLOCK_STEP_S else 0)
+        return self._created_at
 
     async def _exists(self, collection_id: int) -> bool:
         if collection_id not in self._existing:
-            request = proto.milvus.DescribeCollectionRequest(
-                db_name=self.collection.database, collectionID=collection_id
-            )
-            try:
-                await self._link.call("DescribeCollection", request, self._link.timeout_s)
-            except Fault as fault:
-                if fault.transport:
-                    raise
-                self._existing[collection_id] = False
-        return self._existing.setdefault(collection_id, True)
+            name = await self._catalog.name_of(self.collection.database, collection_id)
+            self._existing[collection_id] = name is not None
+        return self._existing[collection_id]
 
     async def _list_partitions(self, write: Write) -> None:
         """Only Milvus's own word that a partition is missing may make a write dead."""
@@ -160,19 +180,19 @@ class RunReader:
             self._partitions_listed = True
             self._scopes.clear()
 
-    def _add(self, run: Run, seq: int, write: Write, size: int, once_bytes: int) -> bool:
+    def _add(self, run: Run, seq: int, write: Write, size: int, at_most_once_bytes: int) -> bool:
         """Returns whether the write could join the run."""
         if write.op == _FILTER_DELETE:
-            run.barrier = None if run.seqs else write
+            run.filter_delete = None if run.seqs else write
             return not run.seqs
-        if is_once(self.collection.schema, write):
-            fits = run.once and run.once_bytes + size <= once_bytes
-            if run.seqs and not (fits and self.commute(run.once[0], write)):
+        if is_at_most_once(self.collection.schema, write):
+            fits = run.at_most_once and run.at_most_once_bytes + size <= at_most_once_bytes
+            if run.seqs and not (fits and self.commute(run.at_most_once[0], write)):
                 return False
-            run.once.append(write)
-            run.once_bytes += size
+            run.at_most_once.append(write)
+            run.at_most_once_bytes += size
             return True
-        if run.once or not self.fold_into(run.fold, seq, write, size // len(write.items)):
+        if run.at_most_once or not self.fold_into(run.fold, seq, write, size // len(write.items)):
             return False
         run.folded_rows += len(write.items)
         return True
@@ -211,7 +231,7 @@ class RunReader:
         """The action for some of one key's writes, read again from the journal."""
         fold = Fold()
         for seq, group in groupby(origins, itemgetter(0)):
-            write = await self._checked(self._ledger.journal.read(seq))
+            write = await self._checked(self._ledger.read(seq))
             self.fold_into(fold, seq, write, 0, [place for _, place in group])
             await asyncio.sleep(0)
         [action] = fold.actions.values()

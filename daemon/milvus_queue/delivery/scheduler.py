@@ -5,6 +5,7 @@ backlog grows with the number of collections, and not with its square.
 """
 
 import asyncio
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from math import inf
 
@@ -21,6 +22,8 @@ from milvus_queue.delivery.senders import Senders
 LINGER_S, _LONGEST_LINGER_S = 0.02, 2.0
 _ROUND_S = 15.0
 
+_Queue = OrderedDict[Sender, None]
+
 
 @dataclass(eq=False)
 class _Busy:
@@ -35,15 +38,19 @@ class _Busy:
 
 class Scheduler:
     def __init__(self, senders: Senders, passes: Passes, live: Live, heartbeat: Heartbeat) -> None:
+        self._catalog, self._missing = senders.shared.catalog, senders.shared.missing
         self._senders, self._passes, self._live, self._heartbeat = senders, passes, live, heartbeat
         self._busy: dict[Sender, _Busy] = {}
         # Collections that a caller is waiting for have a queue and an allowance of their own, so
         # no backlog elsewhere delays that caller, and no caller starves a backlog.
-        self._ready: tuple[dict[Sender, None], dict[Sender, None]] = {}, {}
+        self._ready: tuple[_Queue, _Queue] = _Queue(), _Queue()
+        # Those that Milvus seems to lack take only every other turn, however many they are.
+        self._doubtful = _Queue()
+        self._turns = 0
         self._active: tuple[set[Sender], set[Sender]] = set(), set()
         self._tasks: asyncio.TaskGroup | None = None
         self._ended = Signal()
-        senders.reschedule = self._consider
+        senders.shared.reschedule = self._consider
 
     @property
     def draining(self) -> bool:
@@ -72,7 +79,7 @@ class Scheduler:
 
     def _consider(self, sender: Sender) -> None:
         if sender.sending or any(sender in active for active in self._active):
-            return  # it will ask again when the turn is given back
+            return  # it will ask again when its job ends
         if (busy := self._busy.get(sender)) is None:
             if not sender.lanes():
                 return
@@ -83,6 +90,7 @@ class Scheduler:
             due_at = busy.rests_until
         wanted = sender.callers > 0
         self._ready[not wanted].pop(sender, None)
+        self._doubtful.pop(sender, None)
         if due_at > now():
             self._ready[wanted].pop(sender, None)
         elif phase is Phase.IDLE:
@@ -108,23 +116,40 @@ class Scheduler:
         self._consider(busy.sender)
 
     def _start_passes(self) -> None:
-        for ready, active in zip(self._ready, self._active, strict=True):
-            while self._tasks and ready and len(active) < self._live.settings.drain.concurrency:
-                del ready[sender := next(iter(ready))]
+        for wanted, active in enumerate(self._active):
+            while self._tasks and len(active) < self._live.settings.drain.concurrency:
+                if not (sender := _pop(self._ready[True]) if wanted else self._next_unwanted()):
+                    break
                 active.add(sender)
                 self._tasks.create_task(self._pass(self._busy[sender], active))
+
+    def _next_unwanted(self) -> Sender | None:
+        self._turns += 1
+        if self._doubtful and self._turns % 2:
+            return _pop(self._doubtful)
+        while (sender := _pop(self._ready[False])) and not self._catalog.probably_exists(
+            sender.lane
+        ):
+            self._doubtful[sender] = None
+        return sender or _pop(self._doubtful)
 
     async def _pass(self, busy: _Busy, active: set[Sender]) -> None:
         sender = busy.sender
         try:
-            async with sender.turn():
-                more = await self._passes.make(sender, busy.progress)
+            more = await self._passes.make(sender, busy.progress)
         finally:
             active.discard(sender)
             self._ended.fire()
         if not more:
-            linger_s = min(LINGER_S * len(self._busy), _LONGEST_LINGER_S)
+            linger_s = min(LINGER_S * max(self._delivering(), 1), _LONGEST_LINGER_S)
             sender.linger(linger_s)
             busy.rests_until = now() + linger_s
         self._consider(sender)
         self._start_passes()
+
+    def _delivering(self) -> int:
+        return len(self._busy) - len(self._doubtful) - len(self._missing)
+
+
+def _pop(queue: _Queue) -> Sender | None:
+    return queue.popitem(last=False)[0] if queue else None

@@ -1,9 +1,10 @@
-"""One object owns each collection: who may send to it, when, and who waits for what.
+"""One collection's sender: when it may send, and who waits for what.
 
-The collection is in the first of these phases that applies:
+It sends the lanes of all the names that are cached as the collection's. It is in the first of these
+phases that applies:
 
     phase        means                                             ends when
-    SENDING      someone has the turn: a pass, a clear, a change   the turn is given back
+    SENDING      a job is running: a pass, a clear, a change       the job does
     IDLE         nothing is pending, and no call can still land    a write is committed
     TIDYING      a write was abandoned by a crash or by its        a pass records that, which needs
                  caller, and must not be sent                      nothing of Milvus
@@ -15,39 +16,35 @@ The collection is in the first of these phases that applies:
     LINGERING    writes are gathering into a batch                 the linger has passed, or a
                                                                    caller waits for them
     READY        a pass may start                                  the scheduler starts one
-
-Locks are always taken in this order, and those of one kind in the order of their lanes' names:
-
-    1. the lock on resolving dead letters
-    2. gates: while a collection's is closed, new writes to it wait
-    3. turns: only the holder of a collection's may send it a write or a change
-    4. the committer's lock on the journal
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
 
 import structlog
 
 from milvus_queue.concurrency.signals import Signal, now
+from milvus_queue.core import log_rate, timeouts
 from milvus_queue.core.circuit import backoff_s
 from milvus_queue.core.lane import Lane
-from milvus_queue.core.state import State
 from milvus_queue.core.tracebacks import stripped
-from milvus_queue.delivery.write_through import Attendant
+from milvus_queue.delivery.write_through import WriteThrough
 from milvus_queue.milvus import faults
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.consistency import Delivered
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
+from milvus_queue.store.ledger import Ledger
 
 log = structlog.get_logger()
 
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 0.1, 2.5
-HELD_UP_AFTER_S = 3.0  # a collection that has failed for this long is not worth waiting for
+# Up to this many collections that Milvus lacks are each retried as usual, and named in the log.
+# More share that rate between them: the catalog's sweep notices one that has been created.
+_FEW_MISSING = 5
 
 
 class Phase(Enum):
@@ -62,50 +59,52 @@ class Phase(Enum):
     READY = auto()
 
 
-class _Lock(asyncio.Lock):
-    users = 0  # its holder, and those who wait for it
+@dataclass(eq=False)
+class Shared:
+    """What all senders have in common. What belongs to a lane is here, since a lane passes from
+    one sender to another when its name comes to mean another collection.
+    """
+
+    ledger: Ledger
+    catalog: Catalog
+    link: Link
+    has_job: Callable[[str], bool]
+    reschedule: Callable[["Sender"], None] = lambda sender: None
+    started_at: float = field(default_factory=now)
+    write_throughs: dict[int, WriteThrough] = field(default_factory=dict)  # whose callers wait
+    called_at: dict[str, float] = field(default_factory=dict)  # each lane's latest call to Milvus
+    missing: set[str] = field(default_factory=set)  # lanes that wait for a collection to exist
+    delayed_until: int = 0  # writes up to this one sat through a restart, an outage or a pause
 
 
 class Sender:
-    def __init__(
-        self,
-        lane: str,
-        state: State,
-        catalog: Catalog,
-        link: Link,
-        started_at: float,
-        reschedule: Callable[["Sender"], None],
-    ) -> None:
-        self.lane = lane
-        self._state, self._catalog, self._link = state, catalog, link
-        self._reschedule = reschedule
-        self._turn, self._gate = _Lock(), _Lock()
-        self._attendants: dict[int, Attendant] = {}
+    def __init__(self, lane: str, shared: Shared) -> None:
+        self.lane, self._shared = lane, shared
+        self._state, self._catalog, self._link = shared.ledger.state, shared.catalog, shared.link
         self._due_at = -inf
         self._held_up_at = inf  # when the present fault will have lasted too long
         self._found_held_up_at = inf
-        # Whatever an earlier run of the daemon sent, it sent before this one started.
-        self._unanswered_since = started_at
-        self.delivered = Delivered(0, started_at)
+        self._last_pass_at = 0  # the journal's last record when that ended
+        self.delivered = Delivered(0, shared.started_at)
         self.changed = Signal()
         self.fault: Fault | None = None  # why the last pass failed
         self.failures = 0  # passes in a row
         self.passes = 0
         self.hurried = False  # someone has waited on it since its last pass began
         self.awaited = False  # `hurried`, as it was when that pass began
-        self.callers = 0  # reads and attended writes that are waiting now
+        self.callers = 0  # reads and write-throughs that are waiting now
 
     # What it is doing
 
     def lanes(self) -> dict[str, Lane]:
-        """Its own lane, and that of any name that took writes before it was known as an alias."""
+        """Those of its own name and of its aliases. None if its name is now another's alias."""
         names, lanes = self._catalog.names_of(self.lane), self._state.lanes
-        ours = names if names[0] == self.lane else ()  # else the name is another's alias now
+        ours = names if names[0] == self.lane else ()
         return {name: lanes[name] for name in ours if name in lanes}
 
     def phase(self) -> tuple[Phase, float]:
         """The phase, and the time from which a pass may start if nothing else changes."""
-        if self._turn.users:
+        if self.sending:
             return Phase.SENDING, inf
         if not (lanes := self.lanes()):
             return Phase.IDLE, inf
@@ -121,19 +120,27 @@ class Sender:
             return Phase.BACKING_OFF if self.failures else Phase.LINGERING, self._due_at
         return Phase.READY, self._due_at
 
+    @property
+    def sending(self) -> bool:
+        return any(map(self._shared.has_job, (self.lane, *self.lanes())))
+
     def abandoned(self, lane: Lane) -> bool:
-        """Whether the lane has a write that must leave it unsent. Not for use during a flight."""
-        cut_off = lane.flight is not None and lane.flight.once
-        return cut_off or not lane.attended <= self._attendants.keys()
+        """Whether the lane has a write that must leave it unsent. Not for use during a pass."""
+        cut_off = lane.in_flight is not None and lane.in_flight.at_most_once
+        return cut_off or not lane.through <= self._shared.write_throughs.keys()
 
     def quiet_at(self) -> float:
         """From when no earlier call to the collection can still land."""
-        if not any(lane.unanswered for lane in self.lanes().values()):
-            return -inf
-        return self._link.safe_at(self._unanswered_since, self._link.timeout_s)
+        # Whatever an earlier run of the daemon sent, it sent before this one started.
+        calls = [
+            self._shared.called_at.get(name, self._shared.started_at)
+            for name, lane in self.lanes().items()
+            if lane.unanswered
+        ]
+        return self._link.safe_at(max(calls), self._link.timeout_s) if calls else -inf
 
     def may_send(self) -> bool:
-        """For the holder of the turn, since things may have changed while it waited for that."""
+        """For a job, since things may have changed while it waited to start."""
         return self._link.up and not self.paused and self.quiet_at() <= now()
 
     @property
@@ -156,12 +163,17 @@ class Sender:
     @property
     def missing(self) -> bool:
         """Whether its writes are waiting for Milvus to have such a collection."""
-        return self.fault is not None and self.fault.code in faults.NOT_FOUND
+        return self.lane in self._shared.missing
 
     @property
     def pending(self) -> int:
         """In rows."""
         return sum(lane.pending for lane in self.lanes().values())
+
+    @property
+    def delayed_until(self) -> int:
+        """Writes up to this one have had to wait: for a pause, an outage or an earlier pass."""
+        return max(self._last_pass_at, self._shared.delayed_until)
 
     def behind(self, seq: int) -> bool:
         """Whether a write up to `seq` is pending."""
@@ -174,35 +186,9 @@ class Sender:
     def touch(self) -> None:
         """Something that the phase depends on has changed."""
         if self.fault and not (self.sending or self.lanes()):
-            self.fault, self.failures = None, 0  # what the fault held up is gone
+            self._forget_fault()  # what it held up is gone
         self.changed.fire()
-        self._reschedule(self)
-
-    # Locks
-
-    @property
-    def sending(self) -> bool:
-        return self._turn.users > 0
-
-    @property
-    def closed(self) -> bool:
-        return self._gate.users > 0
-
-    def turn(self) -> AbstractAsyncContextManager[None]:
-        return self._taking(self._turn)
-
-    def gate_closed(self) -> AbstractAsyncContextManager[None]:
-        return self._taking(self._gate)
-
-    @asynccontextmanager
-    async def _taking(self, lock: _Lock) -> AsyncIterator[None]:
-        lock.users += 1
-        try:
-            async with lock:
-                yield
-        finally:
-            lock.users -= 1
-            self.touch()
+        self._shared.reschedule(self)
 
     # What callers ask of it
 
@@ -211,7 +197,7 @@ class Sender:
         self.hurried = True
         if not self.failures:
             self._due_at = -inf
-        self._reschedule(self)
+        self._shared.reschedule(self)
 
     async def until(
         self, condition: Callable[["Sender"], object], timeout_s: float, *, urgent: bool = False
@@ -235,24 +221,11 @@ class Sender:
         if not (self.hurried or self.failures):
             self._due_at = max(self._due_at, now() + seconds)
 
-    def attend(self, seq: int, attendant: Attendant) -> None:
-        """The write at `seq` may be sent for as long as its caller stays."""
-
-        def leave() -> None:
-            del self._attendants[seq]
-            self.touch()
-
-        if not attendant.gone:
-            self._attendants[seq], attendant.on_leave = attendant, leave
-
-    def attendant(self, seq: int) -> Attendant | None:
-        return self._attendants.get(seq)
-
-    # What passes tell it
+    # What its jobs tell it
 
     def calling(self) -> None:
         """A call that changes the collection has just been sent, or has just gone unanswered."""
-        self._unanswered_since = now()
+        self._shared.called_at[self.lane] = now()
 
     def landed(self, timestamp: int) -> None:
         """Said before the pass's end is recorded, since a read may go ahead at that moment."""
@@ -270,19 +243,31 @@ class Sender:
         if self.fault:
             log.info("lane delivers again", collection=self.lane)
             self._found_held_up_at = inf
-        self.passes, self.failures, self.fault = self.passes + 1, 0, None
+        self._forget_fault()
+        self.passes, self._last_pass_at = self.passes + 1, self._shared.ledger.last
 
     def pass_failed(self, fault: Fault, *, made_progress: bool = False) -> None:
-        if not fault.transport and (not self.fault or self.fault.code != fault.code):
+        missing, is_missing = self._shared.missing, fault.code in faults.NOT_FOUND
+        (missing.add if is_missing else missing.discard)(self.lane)
+        crowd = len(missing) if is_missing else 0
+        is_news = not fault.transport and (not self.fault or self.fault.code != fault.code)
+        if is_news and (crowd <= _FEW_MISSING or log_rate.is_due(crowd)):
             log.warning("lane held; its writes are kept", collection=self.lane, reason=fault.reason)
         if not self.fault:
             self._start_patience()
         self.passes, self.fault = self.passes + 1, stripped(fault)
         self.failures = 1 if made_progress else self.failures + 1
+        self._last_pass_at = self._shared.ledger.last
         delay_s = backoff_s(self.failures, FIRST_BACKOFF_S, LONGEST_BACKOFF_S, self._link.chance())
+        if crowd > _FEW_MISSING:
+            delay_s = LONGEST_BACKOFF_S * crowd / _FEW_MISSING
         self._due_at = now() + delay_s
 
+    def _forget_fault(self) -> None:
+        self.fault, self.failures = None, 0
+        self._shared.missing.discard(self.lane)
+
     def _start_patience(self) -> None:
-        self._held_up_at = now() + HELD_UP_AFTER_S
+        self._held_up_at = now() + timeouts.HELD_UP_AFTER_S
         # A little late, since a timer may fire within the clock's resolution of its time.
-        asyncio.get_running_loop().call_later(HELD_UP_AFTER_S + 0.01, self.changed.fire)
+        asyncio.get_running_loop().call_later(timeouts.HELD_UP_AFTER_S + 0.01, self.changed.fire)

@@ -36,6 +36,7 @@ class Target:
         self._link, self._catalog, self.collection = link, catalog, collection
         self._may_repeat, self._on_call, self._on_landed = may_repeat, on_call, on_landed
         self._confirmed = confirmed  # until a write is sent
+        self.may_have_written = False
 
     def build(self, batch: list[Action]) -> Rpc | None:
         """The call for a batch, unless that depends on the rows that Milvus holds."""
@@ -50,9 +51,9 @@ class Target:
         text = keys_filter(self.collection.schema.key, keys)
         return writes.delete_call(self.collection, scope, text)
 
-    async def build_once(self, once: list[Write]) -> Rpc | None:
+    async def build_unfolded(self, alike: list[Write]) -> Rpc | None:
         """None if there is nothing to send."""
-        first, rows = once[0], [row for write in once for row in write.items]
+        first, rows = alike[0], [row for write in alike for row in write.items]
         scope = self.collection.scope(first)
         if first.op == Op.UPDATE:
             return await self._build_update(scope, rows, first.field_ops)
@@ -117,10 +118,11 @@ class Target:
     async def write(self, call: Rpc) -> None:
         await self.confirm()
         self._confirmed = False
+        wrote_before, self.may_have_written = self.may_have_written, True
         try:
             reply = await self._call(call)
-        except Fault:
-            self._may_repeat = True
+        except Fault as fault:
+            self._may_repeat, self.may_have_written = True, wrote_before or not fault.unapplied
             raise
         self._on_landed(reply.timestamp)
 
@@ -135,7 +137,7 @@ class Target:
         old = self.collection
         try:
             self._on_call()
-            new = await self._catalog.describe(old.lane, self._link.timeout_s)
+            new = await self._catalog.describe(old.lane)
         except Fault as fault:
             raise fault.harmless() from None
         if (new.lane, new.id, new.schema.fingerprint) != (old.lane, old.id, old.schema.fingerprint):

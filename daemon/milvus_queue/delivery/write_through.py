@@ -1,4 +1,8 @@
-"""The caller of an attended write, as the collection's sender and its passes know it."""
+"""A write-through: the caller's own request, sent in its turn while the caller waits.
+
+It takes its place in the lane and in the history like any other write. But it is not acknowledged,
+Milvus judges it, and a refusal leaves no dead letter.
+"""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -10,7 +14,7 @@ from milvus_queue.milvus.faults import Fault
 
 
 class Answer(NamedTuple):
-    """What Milvus said to an attended write."""
+    """What Milvus said to a write-through."""
 
     reply: bytes
     fault: Fault | None  # if the reply is a refusal
@@ -19,20 +23,20 @@ class Answer(NamedTuple):
 
 
 @dataclass(eq=False)
-class Attendant:
-    """The caller waits inside `with attendant`. On leaving, a write not yet taken is withdrawn."""
+class WriteThrough:
+    """The caller waits inside `with write`. When it leaves, an unsent write is withdrawn."""
 
     send: Callable[[], Awaitable[Answer]]  # raises `Fault` if Milvus gives no reply
-    taken: bool = False  # a pass has begun to send the write
+    taken: bool = False  # a pass has begun to send it
     outcome: Answer | Exception | None = None
     answered: Signal = field(default_factory=Signal)
-    gone: bool = False
-    on_leave: Callable[[], None] | None = None
+    withdrawn: bool = False
+    on_withdrawal: Callable[[], None] | None = None
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        self.gone, on_leave, self.on_leave = True, self.on_leave, None
-        if on_leave:
-            on_leave()
+        self.withdrawn, on_withdrawal, self.on_withdrawal = True, self.on_withdrawal, None
+        if on_withdrawal:
+            on_withdrawal()

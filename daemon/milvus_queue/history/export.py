@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from milvus_queue.core import records
+from milvus_queue.core.records import Record, WriteRecord, is_write
 from milvus_queue.history.reader import History
-from milvus_queue.history.survey import Names, Survey, Written, belongs, is_a, written
-from milvus_queue.store.fates import WRITE_RECORDS
+from milvus_queue.history.survey import Names, Survey, Written, is_related, written
 from milvus_queue.store.json_lines import lines_of
-from roll_journal import Damaged, Gap, Record
+from roll_journal import Damaged, Gap
 
 Lines = list[dict[str, Any]]
 
@@ -25,11 +25,11 @@ class Export:
         self._history, self._survey = history, Survey(history)
         self._fates = self._survey.fates
 
-    def _is_chosen(self, record: Record) -> bool:
+    def _is_chosen(self, record: WriteRecord) -> bool:
         if not self._since <= record.time < self._until:
             return False
         names = self._names
-        return not names or record.head[1] == names.lane or belongs(names, self._fates, record)
+        return not names or is_related(names, self._fates, record)
 
     def so_far(self, stop: float = math.inf) -> Iterator[Lines | Gap | Damaged]:
         yield from (g for g in self._survey.gaps if self._history.first <= g.first < stop)
@@ -37,13 +37,13 @@ class Export:
             yield self._lines(found)
 
     def follow(self) -> Iterator[Lines | Gap | Damaged | None]:
-        """An attended write is acknowledged only by its answer, so it and later ones wait."""
+        """A write-through is acknowledged only by its answer, so it and later ones wait."""
         yield from self.so_far(start := self._fates.first_unanswered() or self._survey.end)
-        waiting: deque[Record] = deque()
+        waiting: deque[WriteRecord] = deque()
         for record in self._history.records(start, follow=True):
             if record is not None and record[0] >= self._survey.end:
                 self._fates.see(record)
-            if is_a(record, *WRITE_RECORDS) and self._is_chosen(record):
+            if is_write(record) and self._is_chosen(record):
                 waiting.append(record)
             while waiting and not self._is_unanswered(waiting[0]):
                 yield self._lines(written(waiting.popleft(), self._fates))
@@ -52,8 +52,8 @@ class Export:
                 if time.time() >= self._until:
                     return
 
-    def _is_unanswered(self, record: Record) -> bool:
-        return record.head[0] == records.ATTEND and self._fates.is_pending(record)
+    def _is_unanswered(self, record: WriteRecord) -> bool:
+        return isinstance(record.head, records.Through) and self._fates.is_pending(record)
 
     def _lines(self, found: Written) -> Lines | Damaged:
         record = found.record
@@ -64,14 +64,10 @@ class Export:
         except Damaged as error:
             return error
         names, fates = self._names, self._fates
-        if (
-            names
-            and record.head[1] != names.lane
-            and not belongs(names, fates, record, found.write)
-        ):
+        if names and not is_related(names, fates, record, found.write):
             return []
         # `enqueue` takes the lines of one collection only, whatever names it was written under.
-        home = names.lane if names else fates.collection_of(record) or record.head[1]
+        home = names.lane if names else fates.destination(record).name or record.head.lane
         for line, state in zip(lines, fates.states_of(record, len(lines)), strict=True):
             line["collection"] = home
             # Without the journal that follows an archive, nothing says how a write ended.

@@ -36,7 +36,7 @@ class InMilvus:
         reply = proto.milvus.DescribeCollectionResponse.FromString(described["described"])
         self._daemon, self.schema = daemon, Schema(reply)
         self.lane: str = described["lane"]
-        self.names = Names(self.lane, described["aliases"])
+        self.names = Names.described(daemon, described)
         self.has_text_keys = isinstance(self.schema.fields[self.schema.key].type, Text)
 
     def key_from(self, text: str) -> Key:

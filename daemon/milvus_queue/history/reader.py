@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from milvus_queue.core.errors import DaemonUnavailable
+from milvus_queue.core.records import AnyRecord, Record, parse, typed
 from milvus_queue.store.bodies import weight
-from roll_journal import Commit, Damaged, Gap, Kind, Locked, Record, Segment, Shelf, files
+from roll_journal import Commit, Damaged, Gap, Kind, Locked, Segment, Shelf, files
 from roll_journal.journal import identity_of
 
 POLL_S = 15.0
@@ -17,7 +18,7 @@ _RETRY_S = 0.2
 _IDLE_ROUNDS = 25  # a daemon that is starting or stopping has the lock, and does not answer
 _LOCKED_READ_BYTES = 4 << 20
 
-Sieve = Callable[[Segment, Commit], Iterable[Record]]
+Sieve = Callable[[Segment, Commit], Iterable[AnyRecord]]
 """Picks the records of a commit that are worth reading from disk.
 
 It only saves work: the records that the daemon hands over from the live segment all come whole.
@@ -32,15 +33,19 @@ class DaemonCalls(Protocol):
     def ask(self, name: str, *, wait_s: float | None = None, **arguments: Any) -> Any: ...
 
 
-def bodies_where(wanted: Callable[[Record], bool]) -> Sieve:
+def bodies_where(wanted: Callable[[AnyRecord], bool]) -> Sieve:
     """Every record, with an empty body unless it is `wanted`, which sees it without one."""
 
-    def sieve(segment: Segment, commit: Commit) -> Iterator[Record]:
-        for place, head in enumerate(commit.heads):
+    def sieve(segment: Segment, commit: Commit) -> Iterator[AnyRecord]:
+        for place, head in enumerate(parse(commit.heads)):
             record = Record(commit.first + place, commit.time_of(place), head, b"")
-            yield segment.read(record.seq) if wanted(record) else record
+            yield with_body(segment, record) if wanted(record) else record
 
     return sieve
+
+
+def with_body(segment: Segment, record: AnyRecord) -> AnyRecord:
+    return Record(record.seq, record.time, record.head, segment.read(record.seq).body)
 
 
 def segments_in(archive: Path) -> Path:
@@ -90,7 +95,7 @@ class History:
         sieve: Sieve | None = None,
         *,
         follow: bool = False,
-    ) -> Iterator[Record | Gap | None]:
+    ) -> Iterator[AnyRecord | Gap | None]:
         """From `start` up to `stop`, or to the end as it is now. None marks a wait in `follow`."""
         self.end, self._sieve, self._read_to_end = start or self.first, sieve, None
         if not follow and self.directory and (position := self._daemon.position()):
@@ -121,7 +126,7 @@ class History:
                 time.sleep(_RETRY_S)
         self.end = int(min(self.end, stop))
 
-    def _sealed(self, stop: float) -> Iterator[Record | Gap]:
+    def _sealed(self, stop: float) -> Iterator[AnyRecord | Gap]:
         shelf = self.shelf
         shelf.rescan()
         newest = shelf.segments[-1] if shelf.segments and self.directory else None
@@ -131,17 +136,22 @@ class History:
             if self.end >= stop:
                 return
 
-    def _from_disk(self, stop: int | None = None, most: float = math.inf) -> Iterator[Record | Gap]:
+    def _from_disk(
+        self, stop: int | None = None, most: float = math.inf
+    ) -> Iterator[AnyRecord | Gap]:
         """Whole commits, until they pass `most` bytes."""
         if stop is not None and stop <= self.end:
             return
         for commit in self.shelf.commits(self.end, stop):
             segment = self.shelf.find(commit.first)
-            found = self.shelf.records_of(commit, self.end)
+            found: Iterable[AnyRecord | Gap] = (
+                one if isinstance(one, Gap) else typed(one)
+                for one in self.shelf.records_of(commit, self.end)
+            )
             if self._sieve and segment and commit.kind == Kind.RECORDS:
                 found = self._sieve(segment, commit)
             for record in found:
-                most -= weight(record)
+                most -= weight(None if isinstance(record, Gap) else record.body)
                 yield record
             self.end = commit.end
             if most < 0:
@@ -150,7 +160,7 @@ class History:
             yield Gap(self.end, stop - 1)
             self.end = stop
 
-    def _tail(self, follow: bool) -> tuple[list[Record | Gap], bool]:
+    def _tail(self, follow: bool) -> tuple[list[AnyRecord | Gap], bool]:
         """The next records of the live segment, and whether the history has no more."""
         if not self.directory:
             return [], True
@@ -161,9 +171,9 @@ class History:
         if reply is None:
             return [], False  # it has been sealed meanwhile
         ended, self.end = reply["end"] == self.end, reply["end"]
-        return [Record(*record) for record in reply["records"]], ended
+        return [*map(typed, reply["records"])], ended
 
-    def _tail_from_disk(self, directory: Path) -> tuple[list[Record | Gap], bool]:
+    def _tail_from_disk(self, directory: Path) -> tuple[list[AnyRecord | Gap], bool]:
         """The lock keeps the daemon from starting, so it is never held while the caller runs."""
         newest = self.shelf.segments[-1] if self.shelf.segments else None
         if newest is None or ((seal := newest.seal()) and seal.end <= self.end):

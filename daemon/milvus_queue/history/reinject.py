@@ -6,13 +6,13 @@ from typing import NamedTuple
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidRequest
 from milvus_queue.core.ops import ITEMLESS_OPS, Op, Write, is_erased
+from milvus_queue.core.records import AnyRecord, WriteRecord, is_write
 from milvus_queue.core.reducer import Scope
 from milvus_queue.core.units import counted
 from milvus_queue.history.reader import History
-from milvus_queue.history.survey import Names, Survey, Written, belongs, is_a, scope_of
-from milvus_queue.store.fates import WRITE_RECORDS
+from milvus_queue.history.survey import Names, Survey, Written, belongs, scope_of
 from milvus_queue.store.json_lines import time_text
-from roll_journal import Gap, Record
+from roll_journal import Gap
 
 _PRINTED_S = 0.001  # times are shown, and so typed back, cut to the millisecond
 
@@ -43,13 +43,13 @@ class Refill:
         whole = [w.record for w in self._wipes if scope_of(w.decoded()) == Scope()]
         self._start = whole[-1].seq if whole else 0
         if whole:
-            what, when = Op(whole[-1].head[2]).word, time_text(whole[-1].time)
+            what, when = whole[-1].head.op.word, time_text(whole[-1].time)
             self.notes.append(
                 f"Writes before the {what} at {when} are left out; for those, use --until {when}."
             )
         self._require_whole(history.pruned, partial)
 
-    def _see(self, record: Record | Gap) -> None:
+    def _see(self, record: AnyRecord | Gap) -> None:
         if isinstance(record, Gap):
             if not self._past:
                 self._holes.append(_Hole(record))
@@ -59,12 +59,12 @@ class Refill:
             self._holes.clear()  # they end before the chosen time
         if self._holes and not self._holes[-1].whole_from:
             self._holes[-1] = self._holes[-1]._replace(whole_from=record.time)
-        self._begun |= is_a(record, *WRITE_RECORDS) and self._in_time(record)
+        self._begun |= is_write(record) and self._in_time(record)
 
-    def _in_time(self, record: Record) -> bool:
+    def _in_time(self, record: WriteRecord) -> bool:
         return self._since <= record.time < self._until
 
-    def _is_chosen(self, record: Record) -> bool:
+    def _is_chosen(self, record: WriteRecord) -> bool:
         return self._in_time(record) and belongs(self._names, self._survey.fates, record)
 
     def _wipes_that_count(self) -> list[Written]:
@@ -75,7 +75,7 @@ class Refill:
 
     def _has_writes(self, after: int) -> bool:
         found = self._survey.writes(self._is_chosen, after)
-        return any(w.record.head[2] not in ITEMLESS_OPS and self._places(w) for w in found)
+        return any(w.record.head.op not in ITEMLESS_OPS and self._places(w) for w in found)
 
     def _require_whole(self, pruned: Gap | None, partial: bool) -> None:
         holes = [hole for hole in self._holes if hole.gap.last >= self._start]
@@ -91,7 +91,7 @@ class Refill:
             )
         fates = self._survey.fates
         opaque = sum(
-            record.head[2] == Op.UNKNOWN and fates.of(record).state != "refused"
+            record.head.op == Op.UNKNOWN and fates.of(record).state != "refused"
             for record in self._survey.itemless
             if record.seq > self._start and self._is_chosen(record)
         )
@@ -108,24 +108,24 @@ class Refill:
     def _places(self, found: Written) -> list[int]:
         """Of the items that took effect, or that still will."""
         record, write, fate, _ = found
-        count = len(write.items) if write else record.head[3]
+        count = len(write.items) if write else record.head.rows
         # Its outcome is in a gap. Unless it appends, it does no harm to send it again.
-        if fate.state == "unknown" and record.head[0] == records.WRITE:
+        if fate.state == "unknown" and isinstance(record.head, records.Queued):
             return [*range(count)] if write and not write.field_ops else []
         return [*fate.applied(count)]
 
-    def writes(self) -> Iterator[tuple[Record, Write]]:
+    def writes(self) -> Iterator[tuple[WriteRecord, Write]]:
         """Each cut down to the items to queue. Raises `Damaged` for a damaged one."""
         fates = self._survey.fates
         for found in self._survey.writes(self._is_chosen, self._start):
             record = found.record
-            if record.head[2] in ITEMLESS_OPS or not belongs(
+            if record.head.op in ITEMLESS_OPS or not belongs(
                 self._names, fates, record, found.write
             ):
                 continue
             places = self._places(found)
             if found.fate.state != "refused":
-                self.skipped += record.head[3] - len(places)
+                self.skipped += record.head.rows - len(places)
             if not places or self._was_wiped(record.seq, write := found.decoded()):
                 continue
             items = [write.items[place] for place in places]

@@ -5,38 +5,45 @@ A write's fate is recorded after the write. So the heads are read first, and the
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeGuard
+from functools import cache
+from typing import Any, NamedTuple
 
 import msgpack
 
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import DEFAULT_PARTITION, DELETE_OPS, ITEMLESS_OPS, Key, Op, Write
+from milvus_queue.core.records import AnyRecord, WriteRecord, is_write
 from milvus_queue.core.reducer import Scope
-from milvus_queue.history.reader import History, bodies_where
+from milvus_queue.history.reader import DaemonCalls, History, bodies_where
 from milvus_queue.store.bodies import decode
-from milvus_queue.store.fates import WRITE_RECORDS, Fate, Fates
-from roll_journal import Damaged, Gap, Record
+from milvus_queue.store.fates import Fate, Fates
+from roll_journal import Damaged, Gap
 
 WIPES = (Op.TRUNCATE, Op.DROP)
 
 
-def is_a(record: object, *kinds: int) -> TypeGuard[Record]:
-    """Whether it is a record of one of these types, which must be among those that name a lane."""
-    if not isinstance(record, Record) or not isinstance(record.head, tuple | list):
-        return False
-    return len(record.head) > 3 and record.head[0] in kinds
-
-
 class Names(NamedTuple):
-    """A collection's name, and the aliases that it has now."""
+    """A collection as it is now: its name, its aliases and, unless it is on Lite, its id."""
 
     lane: str
     aliases: Sequence[str] = ()
+    id: int = 0
+    name_of: Callable[[int], str | None] = lambda _: None  # asks Milvus about another id
+
+    def is_another(self, collection_id: int) -> bool:
+        """Whether that collection still exists, under some other name."""
+        return self.name_of(collection_id) not in (None, self.lane)
+
+    @classmethod
+    def described(cls, daemon: DaemonCalls, reply: dict[str, Any]) -> "Names":
+        """From the reply to the daemon's `describe`."""
+        name_of = cache(lambda other: daemon.ask("name_of", lane=reply["lane"], id=other))
+        return cls(reply["lane"], reply["aliases"], reply["id"], name_of)
 
 
 class Written(NamedTuple):
-    record: Record
+    record: WriteRecord
     write: Write | None  # None if the record's body is damaged
     fate: Fate
     made_keys: Sequence[Key] = ()  # those that Milvus gave its rows, if the journal has them
@@ -48,7 +55,7 @@ class Written(NamedTuple):
         return self.write
 
 
-def written(record: Record, fates: Fates, answer: Record | None = None) -> Written:
+def written(record: WriteRecord, fates: Fates, answer: AnyRecord | None = None) -> Written:
     try:
         write = decode(record)
     except InvalidWrite:
@@ -63,15 +70,30 @@ def scope_of(write: Write) -> Scope:
     return Scope(write.partition or ("" if everywhere else DEFAULT_PARTITION), write.namespace)
 
 
-def belongs(names: Names, fates: Fates, record: Record, write: Write | None = None) -> bool:
-    """Whether a write went to this collection. Before its body is read, whether it may have.
+def belongs(names: Names, fates: Fates, record: WriteRecord, write: Write | None = None) -> bool:
+    """Whether a write is in this collection's history. Before its body is read, whether it may be.
+
+    A history follows its collection's id through renames. The history of a collection that is gone
+    passes to the one that has its name now, which is how a lost collection is refilled.
 
     Format 1 did not record that a name turned out to be an alias. So a write under the name of a
-    present alias counts too, unless it was checked against a collection that had that name then.
+    present alias counts too, unless it was validated against a collection that had that name then.
     """
-    home = fates.collection_of(record)
-    unresolved = record.head[0] == records.WRITE and not (write and write.collection_id)
+    home, went_to = fates.destination(record)
+    if went_to and names.id:
+        return went_to == names.id or (home == names.lane and not names.is_another(went_to))
+    if record.head.alias_of and fates.is_pending(record):
+        return record.head.lane in (names.lane, *names.aliases)
+    unresolved = isinstance(record.head, records.Queued) and not (write and write.collection_id)
     return home == names.lane or (unresolved and home in names.aliases)
+
+
+def is_related(names: Names, fates: Fates, record: WriteRecord, write: Write | None = None) -> bool:
+    """`belongs`, or was made under this name to a collection that cannot be found elsewhere."""
+    if belongs(names, fates, record, write):
+        return True
+    went_to = fates.destination(record).id
+    return record.head.lane == names.lane and not (went_to and names.is_another(went_to))
 
 
 class Survey:
@@ -81,19 +103,19 @@ class Survey:
         self,
         history: History,
         start: int | None = None,
-        also: Callable[[Record | Gap], None] | None = None,
+        also: Callable[[AnyRecord | Gap], None] | None = None,
     ) -> None:
         self.history, self.fates = history, Fates()
         self.start = start or history.first
         self.gaps = [history.pruned] if history.pruned and not start else []
-        self.itemless: list[Record] = []  # truncates, drops and changes of unknown content
+        self.itemless: list[WriteRecord] = []  # truncates, drops and changes of unknown content
         for record in history.records(self.start, sieve=bodies_where(_has_small_body)):
             if record is None:
                 continue
             self.fates.see(record)
             if isinstance(record, Gap):
                 self.gaps.append(record)
-            elif is_a(record, *WRITE_RECORDS) and record.head[2] in ITEMLESS_OPS:
+            elif is_write(record) and record.head.op in ITEMLESS_OPS:
                 self.itemless.append(record)
             if also:
                 also(record)
@@ -105,14 +127,17 @@ class Survey:
         return [w for w in found if w.write and w.write.op in WIPES and w.fate.state == "delivered"]
 
     def writes(
-        self, wanted: Callable[[Record], bool], start: int | None = None, stop: float = math.inf
+        self,
+        wanted: Callable[[WriteRecord], bool],
+        start: int | None = None,
+        stop: float = math.inf,
     ) -> Iterator[Written]:
         """The `wanted` writes, in order. One whose keys Milvus made comes when they were made."""
         made = self.fates.made_keys
-        answered: dict[int, Record] = {}  # an answer that is still to come, and its write
+        answered: dict[int, WriteRecord] = {}  # an answer that is still to come, and its write
 
-        def needed(record: Record) -> bool:
-            return record.seq in answered or (is_a(record, *WRITE_RECORDS) and wanted(record))
+        def needed(record: AnyRecord) -> bool:
+            return record.seq in answered or (is_write(record) and wanted(record))
 
         start, stop = start or self.start, min(stop, self.end)
         for record in self.history.records(start, stop, bodies_where(needed)):
@@ -123,9 +148,9 @@ class Survey:
                 continue
             elif record.seq in answered:
                 yield written(answered.pop(record.seq), self.fates, record)
-            elif made.get(record.seq, stop) < stop:
+            elif is_write(record) and made.get(record.seq, stop) < stop:
                 answered[made[record.seq]] = record
-            else:
+            elif is_write(record):
                 yield written(record, self.fates)
 
     def writes_to(
@@ -136,8 +161,8 @@ class Survey:
                 yield found
 
 
-def _has_small_body(record: Record) -> bool:
+def _has_small_body(record: AnyRecord) -> bool:
     """Answers list the keys that Milvus made, and itemless writes say which partition they hit."""
-    return is_a(record, records.ANSWER) or (
-        is_a(record, *WRITE_RECORDS) and record.head[2] in ITEMLESS_OPS
+    return isinstance(record.head, records.Answer) or (
+        is_write(record) and record.head.op in ITEMLESS_OPS
     )

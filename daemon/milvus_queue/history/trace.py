@@ -96,13 +96,13 @@ class Trace:
         record, write = found.record, found.write
         state = self._fates.states_of(record, place + 1)[place]
         optional = {
-            "written_as": record.head[1] if record.head[1] != self._stored.lane else None,
+            "written_as": record.head.lane if record.head.lane != self._stored.lane else None,
             "partition": write and write.partition,
             "namespace": write and write.namespace,
             "reason": state != "delivered" and self._fates.reason_for(record),
             "retried_as": state == "dead" and self._fates.retry_of(record),
         }
-        note = {"seq": record.seq, "time": time_text(record.time), "op": Op(record.head[2]).word}
+        note = {"seq": record.seq, "time": time_text(record.time), "op": record.head.op.word}
         note |= {"state": state} | {name: v for name, v in optional.items() if v} | details
         self._writes.append(note)
         return note

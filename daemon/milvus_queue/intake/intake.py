@@ -1,16 +1,21 @@
-"""The one way in: admit, check, journal, acknowledge.
+"""The one way in: admit, validate, journal, acknowledge.
 
-Writes that arrive together go through as a group, with no task for any of them: a task would cost
-more than the rest of a small write. A write that must wait for something, such as a schema or a
-gate, steps aside with a task of its own, and then starts again in a later group. So does a large
-write, while a thread checks it.
+Writes that arrive together go through all four as a group, in one step of the event loop and with
+no task for any of them: a task would cost more than the rest of a small write. A write that must
+wait for something, such as a schema or a gate, steps aside and starts again in a later group. So
+does a large write, while a thread validates it.
+
+A write takes its place in the journal only while its caller still waits for the answer. So any
+write that got there before it began before this one ended, and nobody can be overtaken by a call
+that they have given up on.
 """
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 
 from milvus_queue.concurrency.admission import Admission, WaitingRoom
 from milvus_queue.concurrency.tasks import Background
@@ -19,56 +24,55 @@ from milvus_queue.core import ops, records
 from milvus_queue.core.answers import Receipt
 from milvus_queue.core.errors import InvalidWrite, OutcomeUnknown, Overloaded, QueueError
 from milvus_queue.core.limiter import Grant
-from milvus_queue.core.ops import Op, Request, Write
+from milvus_queue.core.ops import Request, Write
 from milvus_queue.core.wire import Repack
 from milvus_queue.delivery.advice import Advice
-from milvus_queue.delivery.sender import Sender
+from milvus_queue.delivery.gates import Gates
 from milvus_queue.delivery.senders import Senders
-from milvus_queue.delivery.write_through import Attendant
+from milvus_queue.delivery.write_through import WriteThrough
+from milvus_queue.intake import validation
 from milvus_queue.intake.capacity import Capacity
 from milvus_queue.intake.refusals import Refusals
-from milvus_queue.intake.validation import Decode, Validator, body_of, write_of
-from milvus_queue.milvus.catalog import Catalog, Collection
+from milvus_queue.intake.validation import Prepared, Validator
+from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.fields.base import Unsupported
-from milvus_queue.milvus.link import Link
-from milvus_queue.store.committer import Committer, promise
-from milvus_queue.store.ledger import Ledger
+from milvus_queue.store.committer import INLINE_BYTES, Committer, promise
 
-GATE_WAIT_S = 5.0
-_SMALL_BYTES = 64 << 10  # a larger write gains nothing from being checked with others
-LARGE_BYTES = 1 << 20  # checking more than this on the event loop would hold up other callers
-_NO_REFUSAL = (Receipt, Repack, OutcomeUnknown)
+_SMALL_BYTES = 64 << 10  # a larger write gains nothing from being validated with others
+LARGE_BYTES = 1 << 20  # validating more than this on the event loop would hold up other callers
 
-Done = Callable[[Receipt | Exception], None]
+
+class Withdrawn(Overloaded):
+    """The caller gave up before its write had a place."""
+
+
+class SchemaChanged(Exception):
+    """A write that came prepared must be prepared again. Nothing was recorded."""
 
 
 @dataclass(slots=True, eq=False)
 class Submission:
+    """A write from the socket has a `payload`. One from the port comes `prepared`."""
+
     request: Request
     size: int
-    decode: Decode
+    is_awaited: Callable[[], bool]
+    payload: bytes | None = None
     gate_holder: str = ""  # the lane whose gate this caller has closed itself
-    counts_refusal: bool = True  # not for a caller that may try again, and counts its own
-    attendant: Attendant | None = None  # with one, Milvus judges the write and the door does not
+    prepared: Prepared | None = None
+    write_through: WriteThrough | None = None
     # The rest is the intake's own.
-    done: Done = field(init=False)
-    grant: Grant | None = None
-    collection: Collection | None = None
+    done: Callable[[Receipt | Exception], None] = field(init=False)
     name: str = ""
-    write: Write = field(init=False)
-    packed: bytes | None = None
-    body: bytes | None = None  # of a large write, once it has been checked
-    looked_up: bool = False
-    filter_checked: bool = False
+    grant: Grant | None = None
+    fetched_schema: bool = False
 
 
 @dataclass(eq=False)
 class Intake:
-    _ledger: Ledger
     _committer: Committer
-    _link: Link
-    _catalog: Catalog
     _senders: Senders
+    _gates: Gates
     _validator: Validator
     _capacity: Capacity
     _admission: Admission
@@ -77,13 +81,15 @@ class Intake:
     _workers: Workers
 
     def __post_init__(self) -> None:
+        shared = self._senders.shared
+        self._ledger, self._link, self._catalog = shared.ledger, shared.link, shared.catalog
         self._loop = asyncio.get_running_loop()
         self._arrived: list[Submission] = []
         self._aside = Background()
         self._sessions: dict[bytes, list[Submission]] = {}  # the open call, and then its resends
         self.refusals = Refusals(self._committer)
 
-    def submit(self, one: Submission, done: Done) -> None:
+    def submit(self, one: Submission, done: Callable[[Receipt | Exception], None]) -> None:
         """`done` gets the receipt or the error, even if the caller has gone away."""
         one.done = done
         if session := one.request.session:
@@ -94,7 +100,10 @@ class Intake:
         self._enqueue(one)
 
     async def accept(self, one: Submission) -> Receipt:
-        receipt: Receipt = await promise(partial(self.submit, one))
+        """`submit`, for a task. Cancelling the task is one more way for its caller to give up."""
+        outcome, is_awaited = promise(partial(self.submit, one)), one.is_awaited
+        one.is_awaited = lambda: not outcome.cancelled() and is_awaited()
+        receipt: Receipt = await outcome
         return receipt
 
     def _enqueue(self, one: Submission) -> None:
@@ -102,29 +111,31 @@ class Intake:
             self._loop.call_soon(self._take_group)
         self._arrived.append(one)
 
-    def _take_group(self) -> None:
-        group, self._arrived = self._arrived, []
-        self._capacity.measure()
-        alike: defaultdict[object, list[Submission]] = defaultdict(list)
+    def _take_group(self, seen: int = 1) -> None:
+        group = self._arrived
+        # Small writes that are a step behind may share the sync. A lone writer never waits.
+        if len(group) > seen and sum(one.size for one in group) < INLINE_BYTES:
+            self._loop.call_soon(self._take_group, len(group))
+            return
+        self._arrived = []
+        alike: defaultdict[object, list[tuple[Submission, Write]]] = defaultdict(list)
+        ready: list[Submission] = []
         for one in group:
             try:
                 if not self._admit(one):
                     continue
                 collection = self._catalog.known(one.name)
-                if one.size < LARGE_BYTES:
-                    self._decode(one, collection)
-                    small = one.size < _SMALL_BYTES and not one.attendant
-                    together = small and self._validator.can_check_together(collection, one.write)
-                    alike[(collection, one.write.destination) if together else one].append(one)
-                elif one.body is not None and one.collection is collection:
-                    self._record(one)
-                else:
-                    work = partial(self._check_large, one, collection)
-                    self._come_back_after(one, self._workers.run(work))
+                if one.prepared and (one.prepared.collection is collection or one.write_through):
+                    ready.append(one)
+                elif write := self._unpack(one, collection):
+                    small = one.size < _SMALL_BYTES and len(group) > 1
+                    together = small and validation.can_validate_together(collection, write)
+                    alike[(one.name, write.destination) if together else one].append((one, write))
             except Exception as error:
                 self._failed(one, error)
-        for some in alike.values():
-            self._check_and_record(some)
+        for writes in alike.values():
+            ready += self._validate(writes)
+        self._journal(ready)
 
     def _admit(self, one: Submission) -> bool:
         """Returns whether the write may go on now."""
@@ -138,78 +149,120 @@ class Intake:
                 self._finish(one, self._receipt(*latest[1:]))
                 return False
         one.name = name = one.name or ops.lane_of(request.database, request.collection)
-        if not (one.looked_up or one.attendant) and self._validator.should_look_up(name):
-            return self._look_up(one)
-        if gated := self._senders.closed_to(name, one.gate_holder):
-            return self._step_aside(one, partial(_wait_at_gate, gated))
+        if not self._catalog.known(name) and self._may_fetch_schema(one):
+            return self._step_aside(one, partial(self._fetch_schema, one))
+        if self._gates.keep_out(name, one.gate_holder):
+            return self._step_aside(one, partial(self._gates.wait, name))
         if one.grant is None:
             one.grant = self._admission.ask(one.size, self._loop.time())
             if not one.grant.active:
                 one.grant.on_active = partial(self._enqueue, one)
         return one.grant.active
 
-    def _decode(self, one: Submission, collection: Collection | None) -> None:
-        if not one.attendant:
-            self._validator.require_token()  # before `decode`, whose complaints would hide the cause
-        one.collection = collection
-        op, items, one.packed = one.decode(collection)
-        one.write = write_of(collection, one.request, op, items)
+    def _unpack(self, one: Submission, collection: Collection | None) -> Write | None:
+        """None for a large write, which comes back prepared."""
+        if (payload := one.payload) is None:
+            raise SchemaChanged
+        self._validator.require_token()  # first, since other complaints would hide the cause
+        if one.size < LARGE_BYTES:
+            return validation.unpack(one.request, payload, collection)
 
-    def _check_and_record(self, alike: list[Submission]) -> None:
-        sound = False
-        if len(alike) > 1:
-            sound = self._validator.all_sound(alike[0].collection, [one.write for one in alike])
-        for one in alike:
+        def prepare() -> Prepared:
+            write = validation.unpack(one.request, payload, collection)
+            return validation.validate(collection, self._link.server, write, payload)
+
+        async def prepare_on_a_thread() -> None:
+            await self._try_any_filter(one, await self._workers.run(prepare))
+
+        self._come_back_after(one, prepare_on_a_thread())
+        return None
+
+    def _validate(self, writes: list[tuple[Submission, Write]]) -> list[Submission]:
+        """For writes to one place. Returns those that are ready for the journal."""
+        collection, server, ready = self._catalog.known(writes[0][0].name), self._link.server, []
+        lone = len(writes) == 1
+        valid = not lone and validation.are_valid_together(
+            collection, server, [w for _, w in writes]
+        )
+        for one, write in writes:
             try:
-                if not sound and (self._check(one) or len(alike) > 1):
-                    one.packed = None
-                self._record(one)
+                if valid:
+                    prepared = validation.prepare(collection, write, one.payload)
+                else:
+                    payload = one.payload if lone else None
+                    prepared = validation.validate(collection, server, write, payload)
             except Exception as error:
                 self._failed(one, error)
+                continue
+            if prepared.filter:
+                self._step_aside(one, partial(self._try_any_filter, one, prepared))
+            else:
+                one.prepared = prepared
+                ready.append(one)
+        return ready
 
-    def _check(self, one: Submission) -> bool:
-        """Returns whether that has changed the items."""
-        if one.attendant:
-            one.write = one.write._replace(fingerprint=0)
-            return False
-        return self._validator.check(one.collection, one.write)
+    async def _try_any_filter(self, one: Submission, prepared: Prepared) -> None:
+        if prepared.filter:
+            await self._validator.try_filter(prepared, one.request.namespace)
+        one.prepared = prepared
 
-    def _check_large(self, one: Submission, collection: Collection | None) -> None:
-        one.body = None
-        self._decode(one, collection)
-        changed = self._check(one)
-        one.body = body_of(one.write, None if changed else one.packed)
+    def _journal(self, ready: list[Submission]) -> None:
+        placed: list[Submission] = []
+        entries: list[records.Entry] = []
+        rows = size = 0
+        for one in ready:
+            assert one.prepared
+            collection, op, count, body, _ = one.prepared
+            name, request = one.name, one.request
+            queued = 0 if one.write_through else count
+            try:
+                if not one.is_awaited():
+                    raise Withdrawn("the caller gave up before the write had its place")
+                if not (count or one.write_through):
+                    self._finish(one, self._receipt(0, name, 0))
+                    continue
+                self._capacity.take(queued, len(body))
+            except QueueError as error:
+                self._finish(one, error)
+                continue
+            alias_of = collection.lane if collection and collection.lane != name else ""
+            if one.write_through:
+                entries.append((records.Through(name, op, count, alias_of), body))
+            else:
+                head = records.Queued(name, op, count, request.session, request.call, alias_of)
+                entries.append((head, body))
+            placed.append(one)
+            rows, size = rows + queued, size + len(body)
+        if entries:
+            self._committer.add(entries, partial(self._committed, placed, rows, size), at_once=True)
 
-    def _record(self, one: Submission) -> None:
-        write, request = one.write, one.request
-        if write.op == Op.FILTER_DELETE and not (one.filter_checked or one.attendant):
-            one.filter_checked = True
-            self._step_aside(one, partial(self._validator.check_filter, one.collection, write))
+    def _committed(
+        self, placed: list[Submission], rows: int, size: int, first: int | QueueError
+    ) -> None:
+        self._capacity.give_back(rows, size)
+        if isinstance(first, QueueError):
+            for one in placed:
+                self._finish(one, first)
             return
-        lane, rows = one.collection.lane if one.collection else one.name, len(write.items)
-        if one.attendant:
-            head, queued = records.attend(lane, write.op, rows), 0
-        elif rows:
-            head, queued = records.write(lane, write.op, rows, request.session, request.call), rows
+        tips = self._tips()
+        for seq, one in enumerate(placed, first):
+            assert one.prepared
+            if one.write_through:
+                self._senders.expect(one.name, seq, one.write_through)
+            self._finish(one, self._receipt(seq, one.name, one.prepared.rows, tips))
+
+    def _may_fetch_schema(self, one: Submission) -> bool:
+        return one.payload is not None and not (one.fetched_schema or self._link.away)
+
+    async def _fetch_schema(self, one: Submission) -> None:
+        """A write is taken without a schema rather than kept waiting for one. But the schema that
+        refuses a write must be the present one, so that is waited for as long as Milvus is there.
+        """
+        one.fetched_schema, one.prepared = True, None
+        if self._catalog.known(one.name):
+            await self._validator.fetch_schema(one.name, inf)
         else:
-            self._finish(one, self._receipt(0, lane, 0))
-            return
-        body = one.body or body_of(write, one.packed)
-        size = len(body)
-        self._capacity.take(queued, size)
-        del one.write  # the decoded rows take far more memory than the body
-
-        def committed(seq: int | QueueError) -> None:
-            self._capacity.give_back(queued, size)
-            if one.attendant and isinstance(seq, int):
-                self._senders.of(lane).attend(seq, one.attendant)
-            self._finish(one, self._receipt(seq, lane, rows) if isinstance(seq, int) else seq)
-
-        self._committer.add([(head, body)], committed)
-
-    def _look_up(self, one: Submission) -> bool:
-        one.looked_up, one.filter_checked = True, False
-        return self._step_aside(one, partial(self._validator.look_up, one.name))
+            await self._validator.fetch_schema(one.name)
 
     def _step_aside(self, one: Submission, wait: Callable[[], Awaitable[None]]) -> bool:
         async def in_the_waiting_room() -> None:
@@ -232,17 +285,18 @@ class Intake:
         self._aside.start(work_and_return())
 
     def _failed(self, one: Submission, error: Exception) -> None:
-        """A write is refused only against Milvus's present schema, if that can be had."""
-        doubtful = isinstance(error, InvalidWrite | Unsupported) and one.name and not one.attendant
-        if doubtful and not (one.looked_up or self._link.away):
-            self._look_up(one)
+        is_refusal = isinstance(error, InvalidWrite | Unsupported)
+        if is_refusal and one.name and self._may_fetch_schema(one):
+            self._step_aside(one, partial(self._fetch_schema, one))
         else:
             self._finish(one, error)
 
     def _finish(self, one: Submission, outcome: Receipt | Exception) -> None:
         self._release(one)
-        counted = one.counts_refusal and not isinstance(outcome, _NO_REFUSAL)
-        if counted and isinstance(outcome, QueueError):
+        # The port may try a call again, so it counts its own refusals.
+        is_refusal = isinstance(outcome, QueueError) and one.payload is not None
+        if is_refusal and not isinstance(outcome, Repack | OutcomeUnknown | Withdrawn):
+            assert isinstance(outcome, QueueError)
             self.refusals.note(outcome, one.request.collection)
         if (session := one.request.session) and (resends := self._sessions.pop(session)[1:]):
             self._sessions[session] = resends
@@ -254,14 +308,11 @@ class Intake:
             self._admission.limiter.release(one.grant, self._loop.time())
             one.grant = None
 
-    def _receipt(self, seq: int, lane: str, rows: int) -> Receipt:
-        ledger, tips = self._ledger, self._advice.tips() if self._link.away else ()
+    def _tips(self) -> Sequence[str]:
+        return self._advice.tips() if self._link.away else ()
+
+    def _receipt(
+        self, seq: int, lane: str, rows: int, tips: Sequence[str] | None = None
+    ) -> Receipt:
+        ledger, tips = self._ledger, self._tips() if tips is None else tips
         return Receipt(seq, rows, ledger.state.pending, ledger.journal.durable, lane, tips)
-
-
-async def _wait_at_gate(sender: Sender) -> None:
-    if not await sender.changed.until(lambda: not sender.closed, GATE_WAIT_S):
-        raise Overloaded(
-            f"{sender.lane} takes no writes while it is being refilled, dropped or altered; "
-            "try again shortly"
-        )

@@ -35,5 +35,5 @@ class Refusals:
                 def counted(_: object) -> None:
                     self.untallied -= calls  # as the state gains them, so the total never dips
 
-                self._committer.add([(records.rejected(calls), b"")], counted)
+                self._committer.add([(records.Rejected(calls), b"")], counted)
                 await self._committer.sync()

@@ -1,7 +1,8 @@
-"""Giving up on Milvus as soon as the probes do."""
+"""Giving up a wait for Milvus: as soon as the probes do, or when the caller's time is up."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from math import inf
 from typing import TypeVar
 
 from milvus_queue.concurrency.signals import now
@@ -31,3 +32,13 @@ async def unless_away(link: Link, work: Callable[[], Awaitable[T]]) -> T:
         if not limit.expired():
             raise
     raise Fault(Outcome.UNREACHABLE, link.reason)
+
+
+async def answer_within(wait_s: float, asking: Awaitable[T]) -> T:
+    """For a question that changes nothing. Raises `Fault` after `wait_s`."""
+    try:
+        async with asyncio.timeout(None if wait_s == inf else wait_s):
+            return await asking
+    except TimeoutError:
+        why = f"no answer within {wait_s:.3g} s"
+        raise Fault(Outcome.UNREACHABLE, why, unapplied=True) from None

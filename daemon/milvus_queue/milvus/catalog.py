@@ -1,4 +1,6 @@
-"""What is known of Milvus's collections, so that writes can be checked while it is away."""
+"""What is known of Milvus's collections and aliases, so that writes can be validated while it is
+away. It is a cache: whoever needs the truth about a name calls `describe`.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import astuple, dataclass, field
@@ -7,6 +9,7 @@ from typing import Any
 
 import msgpack
 
+from milvus_queue.concurrency.tasks import SharedLookup
 from milvus_queue.core.checksums import verified, with_checksum
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import (
@@ -19,6 +22,7 @@ from milvus_queue.core.ops import (
 )
 from milvus_queue.core.reducer import Scope
 from milvus_queue.milvus import faults, proto
+from milvus_queue.milvus.away import unless_away
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.proto import Message, common, milvus
@@ -35,6 +39,10 @@ def lane_if_valid(database: str, name: str) -> str | None:
         return lane_of(database, name)
     except InvalidWrite:
         return None
+
+
+def _lanes_in(database: str, names: Iterable[str]) -> set[str]:
+    return {lane for name in names if (lane := lane_if_valid(database, name))}
 
 
 @dataclass(eq=False)
@@ -62,6 +70,11 @@ class Collection:
     def details(self) -> tuple[list[str], bytes, bool, bytes]:
         """The fields that follow `described`, in order."""
         return self.partitions, self.indexes, self.loaded, self.partition_details
+
+    @property
+    def aliases(self) -> set[str]:
+        """Those that its description lists."""
+        return _lanes_in(self.database, self.described.aliases)
 
     def may_have_partition(self, name: str) -> bool:
         """The list is short if Milvus would not give it, as for a token that may only write."""
@@ -97,6 +110,15 @@ class DatabaseDetails:
     with_aliases: list[str] = field(default_factory=list)  # those whose aliases are all here
 
 
+@dataclass
+class Listing:
+    """Every name that Milvus shows the daemon."""
+
+    details: DatabaseDetails
+    lanes: set[str] = field(default_factory=set)
+    databases: list[str] = field(default_factory=list)  # those whose collections are all listed
+
+
 class Catalog:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -105,10 +127,14 @@ class Catalog:
         self.databases: list[str] = []  # those whose collections are all here
         self.details = DatabaseDetails()
         self.to_reload: set[str] = set()  # loaded before an outage, by a server that forgets that
-        # Told of a name that stands for another collection now, and of the one that it stood for.
-        self.on_alias: Callable[[str, str | None], None] = lambda name, was: None
+        self.unlisted: set[str] = set()  # cached, but Milvus's latest list left them out
+        # Each is told of every name that has come to mean something else, or has gained an alias.
+        self.watchers: list[Callable[[str], None]] = []
+        self.on_rename: Callable[[str], None] = lambda new_name: None
         self._aliases_of: dict[str, list[str]] = {}
+        self._name_of: dict[int, str] = {}  # by collection id
         self._epoch = 0
+        self._lookups = SharedLookup(self._describe)
 
     def real(self, lane: str) -> str:
         return self.aliases.get(lane, lane)
@@ -120,6 +146,14 @@ class Catalog:
         """A collection's own name, and then its aliases."""
         real = self.real(lane)
         return [real, *self._aliases_of.get(real, ())]
+
+    def probably_exists(self, lane: str) -> bool:
+        return lane in self.collections and lane not in self.unlisted
+
+    def announce(self, *lanes: str | None) -> None:
+        for lane in filter(None, lanes):
+            for watcher in self.watchers:
+                watcher(lane)
 
     def _point(self, alias: str, real: str | None) -> None:
         """With None, the name is no alias."""
@@ -133,11 +167,11 @@ class Catalog:
         if real:
             self.aliases[alias] = real
             self._aliases_of.setdefault(real, []).append(alias)
-        self.on_alias(alias, old)
+        self.announce(alias, old, real)
 
-    def _note_aliases(self, collection: Collection, names: Iterable[str]) -> None:
+    def _note_aliases(self, collection: Collection, aliases: set[str]) -> None:
         """A list may be out of date, so it never overrules what was learnt of the name itself."""
-        for alias in filter(None, (lane_if_valid(collection.database, name) for name in names)):
+        for alias in sorted(aliases):
             if not self.known(alias):
                 self._point(alias, collection.lane)
 
@@ -163,22 +197,27 @@ class Catalog:
         self._point(lane, None)
 
     def _forget_collection(self, lane: str) -> None:
-        self.collections.pop(lane, None)
+        if gone := self.collections.pop(lane, None):
+            self._name_of.pop(gone.id, None)
         self.to_reload.discard(lane)
+        self.unlisted.discard(lane)
         for alias in [*self._aliases_of.get(lane, ())]:
             self._point(alias, None)
 
-    async def describe(self, lane: str, timeout_s: float) -> Collection:
-        """Fetch the schema of a collection, or of the one behind an alias. Raises `Fault`."""
+    async def describe(self, lane: str) -> Collection:
+        """Ask Milvus which collection a name means now, and cache the answer. Raises `Fault`."""
+        return await self._lookups(lane)
+
+    async def _describe(self, lane: str) -> Collection:
         database, name = split_lane(lane)
         request = milvus.DescribeCollectionRequest(db_name=database, collection_name=name)
         while True:
             epoch = self._epoch
             try:
-                described = await self._link.call("DescribeCollection", request, timeout_s)
+                described = await self._call("DescribeCollection", request)
                 if epoch == self._epoch:
                     collection = self._keep(lane, described)
-                    self._note_aliases(collection, described.aliases)
+                    self._note_aliases(collection, collection.aliases)
                     return collection
             except Fault as fault:
                 if fault.code not in faults.NOT_FOUND:
@@ -199,21 +238,55 @@ class Catalog:
         if real != lane:
             self._forget_collection(lane)
             self._point(lane, real)
+        self.unlisted.discard(real)
         old = self.collections.get(real)
         described.collection_name = split_lane(real)[1]
         if old and old.described == described:
             return old
-        same = old and old.id == described.collectionID
-        details = old.details if old and same else ()
-        self.collections[real] = Collection(real, described, *details)
+        if old and old.id == described.collectionID:
+            self.collections[real] = Collection(real, described, *old.details)
+        else:
+            self._add(Collection(real, described))
         return self.collections[real]
 
-    async def learn_aliases(self, collection: Collection, timeout_s: float) -> None:
-        """For servers whose description of a collection leaves its aliases out. Raises `Fault`."""
-        if listed := await self._ask_of(collection, timeout_s, "ListAliases"):
-            self._note_aliases(collection, listed.aliases)
+    def _add(self, collection: Collection) -> None:
+        """A collection has one name, so finding its id under another shows that it was renamed."""
+        lane = collection.lane
+        if replaced := self.collections.get(lane):
+            self._name_of.pop(replaced.id, None)
+        if old_name := self._name_of.get(collection.id):
+            self._forget_collection(old_name)
+        self.collections[lane] = collection
+        if collection.id:
+            self._name_of[collection.id] = lane
+        if old_name or replaced:
+            self.on_rename(lane)
+        self.announce(lane)
 
-    async def refresh(self, lane: str, timeout_s: float, *, quick: bool = False) -> Collection:
+    async def aliases_of(self, collection: Collection) -> set[str]:
+        """By Milvus's word, for a collection that has just been described. Raises `Fault`."""
+        if self._link.server.dialect.describes_aliases:
+            return collection.aliases
+        listed = await self._ask_of(collection, "ListAliases")
+        aliases = _lanes_in(collection.database, listed.aliases if listed else ())
+        self._note_aliases(collection, aliases)
+        return aliases
+
+    async def name_of(self, database: str, collection_id: int) -> str | None:
+        """What Milvus calls the collection with this id now, if it has it. Raises `Fault`."""
+        request = milvus.DescribeCollectionRequest(db_name=database, collectionID=collection_id)
+        try:
+            described = await self._call("DescribeCollection", request)
+        except Fault as fault:
+            if fault.transport or fault.code == faults.RATE_LIMIT:
+                raise
+            return None
+        return lane_if_valid(described.db_name or database, described.schema.name)
+
+    def cached_name_of(self, collection_id: int) -> str | None:
+        return self._name_of.get(collection_id)
+
+    async def refresh(self, lane: str, *, quick: bool = False) -> Collection:
         """Fetch all that a client may ask of a collection in an outage. Raises `Fault`.
 
         With `quick`, an unchanged collection keeps the indexes that are known. A server may count
@@ -221,8 +294,8 @@ class Catalog:
         """
         while True:
             epoch, before = self._epoch, self.known(lane)
-            collection = await self.describe(lane, timeout_s)
-            ask = partial(self._ask_of, collection, timeout_s)
+            collection = await self.describe(lane)
+            ask = partial(self._ask_of, collection)
             keeps_indexes = quick and collection is before and collection.indexes
             partitions = await ask("ShowPartitions")
             indexes = None if keeps_indexes else await ask("DescribeIndex")
@@ -239,42 +312,54 @@ class Catalog:
             collection.loaded = load.state in _LOADED or collection.lane in self.to_reload
         return collection
 
-    async def _ask_of(self, collection: Collection, timeout_s: float, method: str) -> Message:
-        return await self._optional(method, collection.request(method), timeout_s)
+    async def _call(self, method: str, request: Message) -> Message:
+        link = self._link
+        return await unless_away(link, partial(link.call, method, request, link.timeout_s))
 
-    async def _optional(self, method: str, request: Message, timeout_s: float) -> Message | None:
+    async def _ask_of(self, collection: Collection, method: str) -> Message:
+        return await self._optional(method, collection.request(method))
+
+    async def _optional(self, method: str, request: Message) -> Message | None:
         """None for a refusal: a token may be allowed to write and little else."""
         try:
-            return await self._link.call(method, request, timeout_s)
+            return await self._call(method, request)
         except Fault as fault:
             if fault.transport:
                 raise
             return milvus.DescribeIndexResponse() if fault.code == _NO_INDEX else None
 
-    async def sweep(self, timeout_s: float) -> None:
-        """Refresh everything that Milvus lists. Raises `Fault` if it goes away."""
-        listed = await self._optional("ListDatabases", milvus.ListDatabasesRequest(), timeout_s)
-        lanes: set[str | None] = {*self.collections, *self.aliases}
-        complete, details = [], DatabaseDetails(listed.SerializeToString() if listed else b"")
+    async def list_names(self) -> Listing:
+        """Raises `Fault` if Milvus goes away."""
+        cached = {*self.collections}
+        listed = await self._optional("ListDatabases", milvus.ListDatabasesRequest())
+        found = Listing(details=DatabaseDetails(listed.SerializeToString() if listed else b""))
         for database in listed.db_names if listed else [DEFAULT_DATABASE]:
             request = milvus.ShowCollectionsRequest(db_name=database)
-            if shown := await self._optional("ShowCollections", request, timeout_s):
-                lanes.update(lane_if_valid(database, name) for name in shown.collection_names)
-                complete.append(database)
+            if shown := await self._optional("ShowCollections", request):
+                found.lanes |= _lanes_in(database, shown.collection_names)
+                found.databases.append(database)
             request = milvus.ListAliasesRequest(db_name=database)
-            if shown := await self._optional("ListAliases", request, timeout_s):
-                lanes.update(lane_if_valid(database, name) for name in shown.aliases)
-                details.with_aliases.append(database)
+            if shown := await self._optional("ListAliases", request):
+                found.lanes |= _lanes_in(database, shown.aliases)
+                found.details.with_aliases.append(database)
             request = milvus.DescribeDatabaseRequest(db_name=database)
-            if described := await self._optional("DescribeDatabase", request, timeout_s):
-                details.described[database] = described.SerializeToString()
-        for lane in sorted(filter(None, lanes)):
+            if described := await self._optional("DescribeDatabase", request):
+                found.details.described[database] = described.SerializeToString()
+        self.unlisted = {n for n in cached - found.lanes if split_lane(n)[0] in found.databases}
+        return found
+
+    async def refresh_listed(self, listing: Listing) -> None:
+        await self.refresh_each(sorted(listing.lanes))
+        self.databases, self.details = listing.databases, listing.details
+
+    async def refresh_each(self, lanes: Iterable[str]) -> None:
+        """Raises `Fault` only if Milvus goes away."""
+        for lane in lanes:
             try:
-                await self.refresh(lane, timeout_s)
+                await self.refresh(lane)
             except Fault as fault:
                 if fault.transport:
                     raise
-        self.databases, self.details = complete, details
 
     def dump(self, target: str) -> bytes:
         collections = [
@@ -296,5 +381,5 @@ class Catalog:
                 self._point(alias, real)
             for lane, described, *details in collections:
                 parsed = milvus.DescribeCollectionResponse.FromString(described)
-                self.collections[lane] = Collection(lane, parsed, *details)
+                self._add(Collection(lane, parsed, *details))
             self.expect_restart()

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import grpc
 from grpc.aio import AioRpcError, Metadata
 
-from milvus_queue.milvus.endpoint import Proxy, Tls, is_loopback, proxy_for
+from milvus_queue.milvus.endpoint import Tls, is_loopback, proxy_for
 
 Headers: TypeAlias = Sequence[tuple[str, str | bytes]]
 
@@ -24,6 +24,14 @@ _OPTIONS = (
     ("grpc.dns_min_time_between_resolutions_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 )
+
+
+# How gRPC's own message begins when it had no connection to put a call on.
+_NO_CONNECTION = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+
+
+class NeverSent(AioRpcError):
+    """The call failed for want of a connection, so Milvus cannot have received it."""
 
 
 def authorization(token: str) -> str:
@@ -81,8 +89,8 @@ class Channel:
         try:
             reply: bytes = await method(request, timeout=timeout_s, metadata=self._headers(headers))
         except AioRpcError as error:
-            if self._proxy and error.code() == grpc.StatusCode.UNAVAILABLE:
-                raise self._blame(self._proxy, error) from None
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                raise self._unavailable(error.details() or "") from None
             raise
         except asyncio.CancelledError:
             task = asyncio.current_task()
@@ -92,12 +100,16 @@ class Channel:
             raise AioRpcError(grpc.StatusCode.CANCELLED, Metadata(), Metadata(), reason) from None
         return reply
 
-    @staticmethod
-    def _blame(proxy: Proxy, error: AioRpcError) -> AioRpcError:
-        """The hint goes before gRPC's own cause, which is long and may be cut short."""
-        opening, mark, cause = (error.details() or "").rpartition("; last error: ")
-        details = f"{opening}{mark}{proxy.hint()}: {cause}"
-        return AioRpcError(error.code(), Metadata(), Metadata(), details)
+    def _unavailable(self, details: str) -> AioRpcError:
+        """A gateway that has passed the call on can answer in any words, so the words alone prove
+        nothing. But it can answer only over a connection, and the channel knows if it has none.
+        """
+        unconnected = self._channel.get_state() == grpc.ChannelConnectivity.TRANSIENT_FAILURE
+        kind = NeverSent if unconnected and details.startswith(_NO_CONNECTION) else AioRpcError
+        if self._proxy:  # the hint goes before gRPC's own cause, which may be cut short
+            opening, mark, cause = details.rpartition("; last error: ")
+            details = f"{opening}{mark}{self._proxy.hint()}: {cause}"
+        return kind(grpc.StatusCode.UNAVAILABLE, Metadata(), Metadata(), details)
 
     def stream(
         self,

@@ -73,7 +73,7 @@ def check_write(collection: Collection, server: Server, write: Write) -> bool:
             changed |= _check_each(field, rows, op in WHOLE_ROW_OPS or name == schema.key)
     if not schema.input_names.issuperset(set().union(*rows)):
         changed |= _check_undeclared(schema, rows)
-    if op == Op.PARTIAL_UPSERT or (op != Op.INSERT and is_once(schema, write)):
+    if op == Op.PARTIAL_UPSERT or (op != Op.INSERT and is_at_most_once(schema, write)):
         _check_unfolded(schema, write)
     return changed
 
@@ -88,7 +88,7 @@ def check_again(collection: Collection, server: Server, write: Write) -> None:
     check_write(collection, server, write)
 
 
-def is_once(schema: Schema, write: Write) -> bool:
+def is_at_most_once(schema: Schema, write: Write) -> bool:
     """Whether sending it twice would differ from sending it once."""
     return bool(write.field_ops) or schema.makes_keys(write.op)
 
@@ -182,7 +182,7 @@ def _check_undeclared(schema: Schema, rows: list[Row]) -> bool:
 def _check_unfolded(schema: Schema, write: Write) -> None:
     """These rows go to Milvus as they are, so its rules for one request apply."""
     rows = write.items
-    uniform = write.op != Op.UPSERT and is_once(schema, write)
+    uniform = write.op != Op.UPSERT and is_at_most_once(schema, write)
     seen = set()
     for place, row in enumerate(rows):
         if row[schema.key] in seen:

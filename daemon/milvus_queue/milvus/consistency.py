@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
+from milvus_queue.core import timeouts
 from milvus_queue.milvus.proto import Message, common
 
-_BOUNDED_LAG_S = 5.0  # Milvus's default for how stale a Bounded read may be
-_RECENT_S = 60.0
-_TICKS_PER_S = 1000 << 18
+TICKS_PER_S = 1000 << 18
 _BOUNDED_GUARANTEE = 2  # up to here, a guarantee stands for a level and not for a time
 
 
@@ -34,7 +33,7 @@ def include(request: Message, default_level: int, delivered: Delivered, now: flo
     """Raise a read's guarantee to cover `delivered`, and never lower it. True if it changed."""
     asked, level = request.guarantee_timestamp, _level(request, default_level)
     age_s = now - delivered.at
-    long_ago = age_s > _RECENT_S
+    long_ago = age_s > timeouts.LONG_DELIVERED_S
     # An iterator's guarantee is also its snapshot: one from here would hide all later writes.
     iterator = is_iterator(request)
     if level == common.Strong or (level == common.Bounded and long_ago) or (iterator and asked):
@@ -42,8 +41,8 @@ def include(request: Message, default_level: int, delivered: Delivered, now: flo
     if delivered.timestamp and not iterator:
         # A Bounded read must also see what other hosts wrote since. The local clock only measures
         # elapsed time here: a timestamp ahead of Milvus's own would block the read.
-        since_s = max(age_s - _BOUNDED_LAG_S, 0) if level == common.Bounded else 0
-        view = common.Session, max(asked, delivered.timestamp + int(since_s * _TICKS_PER_S))
+        since_s = max(age_s - timeouts.BOUNDED_LAG_S, 0) if level == common.Bounded else 0
+        view = common.Session, max(asked, delivered.timestamp + int(since_s * TICKS_PER_S))
     elif long_ago and asked <= _BOUNDED_GUARANTEE:
         view = common.Bounded, 0  # covers the delivery, and is cheaper than Strong
     else:

@@ -49,6 +49,7 @@ class Dialect:
     # Not CheckHealth, which polls every node of a cluster and is slow if any one is.
     probe_method = "GetComponentStates"
     replacing_method = "Upsert"  # stores a row whole, and can be repeated
+    describes_aliases = True  # a collection's description lists them
     has_one_key_space = False  # a key has one row, whatever its partition
     has_one_view = False  # every read sees every write, whatever its consistency level
     sorts_queries = True  # by key, and not only for an iterator

@@ -5,6 +5,8 @@ from enum import Enum
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 
+from milvus_queue.core import timeouts
+from milvus_queue.milvus.channel import NeverSent
 from milvus_queue.milvus.dialect import Dialect
 from milvus_queue.milvus.proto import Message
 
@@ -24,8 +26,6 @@ _REFUSED = frozenset({1, 4, RATE_LIMIT, 9, 106, 108, 109, 110, NO_PARTITION, 140
 # Of the server, its channels, its nodes or its message queue. Part of the write may have landed.
 _UNWELL = frozenset({2, 3, 7, 11, 12, *range(500, 508), *range(901, 907), *range(1300, 1304)})
 _FUNCTION_FAILED = 2400  # an embedding provider's refusal, of one row or of all
-
-_STALLED_S = 1.0
 
 
 class Outcome(Enum):
@@ -74,7 +74,7 @@ class Fault(Exception):
     def nobody_listening(self) -> bool:
         """The server's process is gone, and with it any call that it had not applied."""
         gone = ("Connection refused", "No such file or directory")
-        return self.transport and any(words in self.reason for words in gone)
+        return self.transport and self.unapplied and any(words in self.reason for words in gone)
 
 
 def from_status(status: Message, dialect: Dialect) -> Fault | None:
@@ -102,7 +102,9 @@ def undecodable(method: str) -> Fault:
 
 def disconnected(reason: str, elapsed_s: float, *, unsent: bool) -> Fault:
     """A call that had stalled before its connection broke is as likely to land late as any."""
-    outcome = Outcome.TIMED_OUT if elapsed_s >= _STALLED_S and not unsent else Outcome.UNREACHABLE
+    outcome = (
+        Outcome.TIMED_OUT if elapsed_s >= timeouts.STALLED_S and not unsent else Outcome.UNREACHABLE
+    )
     return Fault(outcome, reason, code=StatusCode.UNAVAILABLE, unapplied=unsent)
 
 
@@ -111,8 +113,7 @@ def from_rpc(error: AioRpcError, elapsed_s: float) -> Fault:
     # gRPC opens with words that say nothing, and would crowd the cause out of a message.
     reason = f"{code.name}: {details.rpartition('; last error: ')[2].removeprefix('UNKNOWN: ')}"
     if code == StatusCode.UNAVAILABLE:
-        unsent = "failed to connect" in details.lower() or "resol" in details
-        return disconnected(reason, elapsed_s, unsent=unsent)
+        return disconnected(reason, elapsed_s, unsent=isinstance(error, NeverSent))
     if code in (StatusCode.DEADLINE_EXCEEDED, StatusCode.CANCELLED):
         return Fault(Outcome.TIMED_OUT, reason, code=code)
     if code == StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:

@@ -15,6 +15,7 @@ from milvus_queue.core.ops import DEFAULT_DATABASE, lane_of, split_lane
 from milvus_queue.core.settings import Live
 from milvus_queue.milvus import faults, methods, proto
 from milvus_queue.milvus.channel import Headers, Transport
+from milvus_queue.milvus.consistency import TICKS_PER_S
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.lite.opener import OPEN_TIMEOUT_S, Opener
 from milvus_queue.milvus.proto import Message
@@ -148,6 +149,17 @@ class Link:
         if fault := self.fault_in(reply):
             raise fault
         return reply
+
+    async def clock_s(self) -> float | None:
+        """Milvus's own time, since the epoch. None if it will not say. Raises `Fault`."""
+        request = proto.milvus.AllocTimestampRequest()
+        try:
+            reply = await self.call("AllocTimestamp", request, self.timeout_s)
+        except Fault as fault:
+            if fault.transport:
+                raise
+            return None
+        return float(reply.timestamp / TICKS_PER_S)
 
     def fault_in(self, reply: Message) -> Fault | None:
         return faults.from_status(proto.status_of(reply), self.server.dialect)

@@ -27,9 +27,13 @@ CHANGES = FENCED | frozenset(
     | {"AlterDatabase"}
 )
 
-_IDEMPOTENT = frozenset({*READS, *RELEASES, "Connect", "AllocTimestamp", "CheckHealth"})
-_IDEMPOTENT_PREFIXES = ("Describe", "Get", "Has", "List", "Show", "Select", "Load", "Flush")
+_READ_ONLY = frozenset({*READS, "Connect", "AllocTimestamp", "CheckHealth"})
+_READ_ONLY_PREFIXES = ("Describe", "Get", "Has", "List", "Show", "Select")
+
+
+def is_read_only(method: str) -> bool:
+    return method in _READ_ONLY or method.startswith(_READ_ONLY_PREFIXES)
 
 
 def is_safe_to_repeat(method: str) -> bool:
-    return method in _IDEMPOTENT or method.startswith(_IDEMPOTENT_PREFIXES)
+    return is_read_only(method) or method in RELEASES or method.startswith(("Load", "Flush"))

@@ -11,7 +11,6 @@ from milvus_queue.core.ops import Op, Request, split_lane
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.dialect import Feature
-from milvus_queue.milvus.fields.base import Unsupported
 from milvus_queue.milvus.filters.literals import fill_templates, parse_keys
 from milvus_queue.milvus.proto import Message, common, milvus, namespace_of, unknown_option
 from milvus_queue.milvus.server import Server
@@ -41,24 +40,25 @@ def _field_ops(message: Message) -> dict[str, str] | None:
     return {one.field_name: _FIELD_OPS.get(one.op, "UNKNOWN") for one in given if one.op} or None
 
 
-def require_journalable(
+def why_not_queueable(
     method: str, request: Message, collection: Collection, *, queue_auto_id: bool
-) -> None:
-    """Raises `Unsupported` for a write whose caller needs Milvus's own answer."""
+) -> str | None:
+    """For a write whose caller needs Milvus's own answer: what kind of write it is."""
     if option := unknown_option(request, _UNDERSTOOD):
-        raise Unsupported(f"a write with {option}")
+        return f"a write with {option}"
     # Whether Milvus minds a namespace that is missing or unwanted depends on its version.
     if (namespace_of(request) is not None) != collection.schema.namespaces:
-        raise Unsupported("a write that differs from its collection in the use of namespaces")
+        return "a write that differs from its collection in the use of namespaces"
     # A collection is queued for wholly or not at all. If its deletes were queued and its inserts
     # were not, a program that replaces a row in an outage would lose both versions.
     schema = collection.schema
     if schema.auto_id and not queue_auto_id:
-        raise Unsupported("a write to a collection with auto_id")
+        return "a write to a collection with auto_id"
     if schema.unsupported or schema.takes_outputs:
-        raise Unsupported("a write to a collection with fields that the journal cannot hold")
+        return "a write to a collection with fields that the journal cannot hold"
     if method != "Delete" and request.num_rows > limits.CALL_ROWS:
-        raise Unsupported(f"a write of more than {limits.CALL_ROWS:,} rows")
+        return f"a write of more than {limits.CALL_ROWS:,} rows"
+    return None
 
 
 def decode(method: str, request: Message, collection: Collection) -> tuple[Op, list[Any]]:

@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 import structlog
 
 from milvus_queue.concurrency.signals import now
-from milvus_queue.delivery.senders import Senders
+from milvus_queue.concurrency.tasks import SharedLookup
+from milvus_queue.core import timeouts
+from milvus_queue.milvus.away import answer_within
 from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
@@ -17,7 +20,6 @@ from milvus_queue.milvus.proto import common
 
 log = structlog.get_logger()
 
-LOOKUP_TIMEOUT_S = 2.0
 LOAD_TIMEOUT_S = 120.0
 SWEEP_S = 30.0
 SWEEP_S_PER_COLLECTION = 0.5  # so that a large Milvus is asked no more often than a small one
@@ -28,12 +30,15 @@ _REST_RATIO, _LONGEST_REST_S = 100, 600.0
 # once in a time that grows with its size, so that learning n collections does not cost n squared.
 _SMALL, _SAVE_S_PER_COLLECTION = 200, 0.002
 
+RunAlone = Callable[[list[str], Callable[[], Awaitable[None]]], Awaitable[None]]
+"""Runs a job while nothing else is sent to these collections."""
+
 
 @dataclass(eq=False)
 class Refresher:
     _link: Link
     _catalog: Catalog
-    _senders: Senders
+    _run_alone: RunAlone
     _target: str  # names the Milvus that the catalog is of
     _store: Callable[[bytes], Awaitable[None]]
 
@@ -41,14 +46,27 @@ class Refresher:
         self._saving = asyncio.Lock()
         self._saved, self._saved_at, self._unsaved = b"", -inf, False
         self._sweep_wanted = False
+        self._quick = SharedLookup(partial(self._refresh, quick=True))
+        self._thorough = SharedLookup(partial(self._refresh, quick=False))
+        self._catalog.watchers.append(self._name_changed)
 
-    async def look_up(self, lane: str) -> Collection:
-        """Ask Milvus about one collection now, and keep the answer. Raises `Fault`."""
+    def _name_changed(self, lane: str) -> None:
+        self._unsaved = True
+        self._link.changed.fire()
+
+    async def look_up(self, lane: str, wait_s: float = inf) -> Collection:
+        """Ask Milvus about one collection now, and keep the answer. Raises `Fault`.
+
+        Past `wait_s` the caller goes on without the answer, which is still kept when it comes.
+        """
+        return await answer_within(wait_s, self._quick(lane))
+
+    async def _refresh(self, lane: str, *, quick: bool) -> Collection:
         if not await self._link.worth_calling():
             raise Fault(Outcome.UNREACHABLE, self._link.reason)
         before = self._catalog.summary(lane)
         try:
-            return await self._catalog.refresh(lane, LOOKUP_TIMEOUT_S, quick=True)
+            return await self._catalog.refresh(lane, quick=quick)
         finally:
             if self._catalog.summary(lane) != before:
                 await self.save()
@@ -58,8 +76,7 @@ class Refresher:
         self._catalog.outdate()
         for lane in lanes:
             with suppress(Fault):
-                if not self._link.away:
-                    await self._catalog.refresh(lane, LOOKUP_TIMEOUT_S)
+                await answer_within(timeouts.VALIDATION_WAIT_S, self._thorough(lane))
         await self.save()
 
     def sweep_soon(self) -> None:
@@ -99,15 +116,22 @@ class Refresher:
         while True:
             await link.changed.until(lambda: sweep_is_due() or self._save_is_due())
             if sweep_is_due():
-                returns, self._sweep_wanted, began = link.returns, False, now()
+                returns, self._sweep_wanted, took_s = link.returns, False, 0.0
                 try:
-                    for lane in sorted(catalog.to_reload):
+                    listing = await catalog.list_names()
+                    for lane in sorted(catalog.to_reload - catalog.unlisted):
                         await self.reload(lane)
-                    await catalog.sweep(link.timeout_s)
+                    # Only describing what is there says what the next sweep will cost.
+                    began = now()
+                    await catalog.refresh_listed(listing)
+                    took_s = now() - began
+                    await catalog.refresh_each(
+                        sorted({*catalog.collections, *catalog.aliases} - listing.lanes)
+                    )
                 except Fault:
                     self._sweep_wanted = True
                     await asyncio.sleep(1)
-                sweep_at = now() + self._rest_s(now() - began)
+                sweep_at = now() + self._rest_s(took_s)
             await self.save()
 
     def _rest_s(self, sweep_took_s: float) -> float:
@@ -119,21 +143,23 @@ class Refresher:
 
         Raises `Fault` if Milvus gives no answer.
         """
-        link, catalog, sender = self._link, self._catalog, self._senders.named(lane)
-        async with sender.turn():
-            if lane not in catalog.to_reload:
-                return
-            collection = catalog.collections[lane]
-            try:
-                request = collection.request("GetLoadState")
-                found = await link.call("GetLoadState", request, link.timeout_s)
-                if found.state == common.LoadStateNotLoad and collection.loaded:
-                    request = collection.request("LoadCollection")
-                    await link.call("LoadCollection", request, LOAD_TIMEOUT_S)
-                    log.info("collection loaded again", collection=lane)
-            except Fault as fault:
-                if fault.transport:
-                    raise
-                log.warning("cannot load again", collection=lane, reason=fault.reason)
-            catalog.to_reload.discard(lane)
-        sender.retry_now()
+        await self._run_alone([lane], partial(self._reload, lane))
+        self._catalog.announce(lane)
+
+    async def _reload(self, lane: str) -> None:
+        link, catalog = self._link, self._catalog
+        if lane not in catalog.to_reload:
+            return
+        collection = catalog.collections[lane]
+        try:
+            request = collection.request("GetLoadState")
+            found = await link.call("GetLoadState", request, link.timeout_s)
+            if found.state == common.LoadStateNotLoad and collection.loaded:
+                request = collection.request("LoadCollection")
+                await link.call("LoadCollection", request, LOAD_TIMEOUT_S)
+                log.info("collection loaded again", collection=lane)
+        except Fault as fault:
+            if fault.transport:
+                raise
+            log.warning("cannot load again", collection=lane, reason=fault.reason)
+        catalog.to_reload.discard(lane)

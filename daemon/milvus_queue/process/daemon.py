@@ -152,7 +152,7 @@ class Daemon:
         with suppress(QueueError):  # the committer has reported it
             await self._queue.intake.refusals.tally()
             if self._queue.committer.error:  # only a commit shows that the disk is well again
-                await self._queue.committer.record(records.rejected(0))
+                await self._queue.committer.record(records.Rejected(0))
 
     def _status_from_thread(self) -> dict[str, Any]:
         async def status() -> dict[str, Any]:

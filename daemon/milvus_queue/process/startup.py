@@ -92,7 +92,7 @@ def _replay(launch: Launch, journal: Log, retarget: bool) -> Ledger:
         )
     journal.resume()
     if state.target != uri:
-        ledger.commit([(records.target(uri), b"")])
+        ledger.commit([(records.Target(uri), b"")])
     log.info(
         "replay ended",
         records=ledger.replay_records,

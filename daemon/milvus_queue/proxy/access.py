@@ -41,7 +41,7 @@ class Access:
         if not self._rights.enforced:
             return True
         if not (self._catalog.known(lane) or self._link.away):
-            await self._earlier_writes.resolve(call.method, lane)
+            await self._earlier_writes.resolve(call.method, lane, call.patience_s())
         if not (collection := self._catalog.known(lane)):
             return False
         needed = writes.delivering_methods(collection, self._link.server, call.method)

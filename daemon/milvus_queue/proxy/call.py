@@ -8,6 +8,7 @@ from math import inf
 from google.protobuf.message import DecodeError
 
 from milvus_queue.concurrency.signals import now
+from milvus_queue.core import timeouts
 from milvus_queue.core.errors import InvalidRequest
 from milvus_queue.core.ops import DEFAULT_DATABASE
 from milvus_queue.milvus import proto
@@ -15,7 +16,6 @@ from milvus_queue.milvus.catalog import lane_if_valid
 from milvus_queue.milvus.channel import Headers
 from milvus_queue.milvus.proto import Message
 
-LONGEST_S = 600.0  # stands in for the deadline of a call that has none, and that others wait for
 _LONGEST_MARGIN_S, _MARGIN_SHARE = 1.0, 0.1
 
 Send = Callable[[bytes, float | None], Awaitable[bytes]]
@@ -33,9 +33,10 @@ class Call:
     size: int = 0  # in bytes; the payload's, unless the listener says otherwise
     reply_headers: list[tuple[str, str]] = field(default_factory=list)
     seq: int = 0  # the journal's last record when the call arrived
+    may_have_landed: bool = False  # it can change Milvus, was sent, and is not known to be refused
 
     def __post_init__(self) -> None:
-        self.arrived_at = now()
+        self.arrived_at, self.received = now(), self.payload  # `payload` may be rewritten
         self.size = self.size or len(self.payload)
         self.authorization = self.header("authorization")  # the caller's token, if it gave one
         if not self.authorization:
@@ -76,6 +77,14 @@ class Call:
         """Until the caller's deadline, if it has one."""
         return None if self.timeout_s is None else max(self.arrived_at + self.timeout_s - now(), 0)
 
+    def is_awaited(self) -> bool:
+        """A listener also cancels the call's task as soon as it learns that the caller has gone."""
+        return self.remaining_s() != 0
+
+    def share_of_patience_s(self) -> float:
+        """How long it may wait for one answer that it can do without."""
+        return inf if (remaining_s := self.remaining_s()) is None else remaining_s / 2
+
     def patience_s(self) -> float:
         """How much longer the call may wait, and leave time to tell the caller why it failed."""
         if self.timeout_s is None:
@@ -85,4 +94,4 @@ class Call:
 
     def wait_s(self) -> float:
         """How long it may wait for earlier writes to be delivered."""
-        return min(self.patience_s(), LONGEST_S)
+        return min(self.patience_s(), timeouts.LONGEST_CALL_S)

@@ -38,7 +38,7 @@ class Forwarder:
                 sender.lane for sender in self._senders.with_work() if method == "FlushAll"
             ]
             for name in everything or call.lanes():
-                await self._earlier_writes.resolve(method, name)
+                await self._earlier_writes.resolve(method, name, call.wait_s())
                 await self._earlier_writes.require_delivery(
                     method, name, call.wait_s(), call.size, call.seq
                 )

@@ -23,7 +23,6 @@ from milvus_queue.proxy.call import Call
 
 T = TypeVar("T")
 
-NOT_KEPT = "This call was not carried out, and is not queued."
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.02, 1.0
 
 
@@ -47,7 +46,7 @@ class Holder:
             try:
                 return await attempt()
             except (MilvusAway, QueueFull, Overloaded) as error:
-                refusal = type(error)(f"{stripped(error)} {NOT_KEPT}", **vars(error))
+                refusal = stripped(error)
             tries += 1
             try:
                 worth_trying = await self._wait(call, refusal, tries, cause)

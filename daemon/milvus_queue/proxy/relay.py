@@ -2,29 +2,28 @@
 
 from milvus_queue.concurrency.admission import Admission
 from milvus_queue.concurrency.signals import now
+from milvus_queue.core import timeouts
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.milvus import faults, methods, proto
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link, decode_reply
-from milvus_queue.proxy.call import LONGEST_S, Call
-
-_RECOVERY_S = 60.0  # after an outage, Milvus answers probes before it can serve its collections
+from milvus_queue.proxy.call import Call
 
 
 class Relay:
     def __init__(self, link: Link, admission: Admission, advice: Advice) -> None:
         self._link, self._admission, self._advice = link, admission, advice
 
-    async def send(self, call: Call, *, has_turn: bool = False) -> bytes:
+    async def send(self, call: Call, *, in_a_job: bool = False) -> bytes:
         """Raises `MilvusAway` if the call may be made again, or a `Fault` for the caller to have.
 
-        `has_turn` is for a call that changes Milvus while others wait for it to end.
+        `in_a_job` is for a call that a sender's job makes, so that others wait for it to end.
         """
         if not await self._link.worth_calling():
             raise self._advice.degraded(call.method, None)
         try:
             async with self._admission.admit(call.size):
-                reply = await self.exchange(call, has_turn=has_turn)
+                reply = await self.exchange(call, in_a_job=in_a_job)
         except Fault as fault:
             self.raise_if_repeatable(call, fault)
             raise
@@ -32,18 +31,29 @@ class Relay:
             raise self._advice.degraded(call.method, None, "Milvus is still starting.")
         return reply
 
-    async def exchange(self, call: Call, *, has_turn: bool) -> bytes:
+    async def exchange(self, call: Call, *, in_a_job: bool) -> bytes:
         """One attempt. Raises `Fault` if Milvus gives no reply."""
         link, timeout_s = self._link, call.remaining_s()
-        if has_turn:
+        if in_a_job:
             # A call that is cut off may still land, which stops the collection for a while. So a
             # caller's short deadline ends the caller's wait, and not the call.
-            timeout_s = LONGEST_S if timeout_s is None else max(timeout_s, link.timeout_s)
-        for lane in call.lanes() if link.server.dialect.needs_opening else ():
-            await link.opened(lane, timeout_s)
-        if call.send:
-            return await call.send(call.payload, timeout_s)
-        return await link.send(proto.SERVICE + call.method, call.payload, timeout_s, call.headers)
+            timeout_s = (
+                timeouts.LONGEST_CALL_S if timeout_s is None else max(timeout_s, link.timeout_s)
+            )
+        in_doubt = call.may_have_landed
+        call.may_have_landed = not methods.is_read_only(call.method)
+        try:
+            for lane in call.lanes() if link.server.dialect.needs_opening else ():
+                await link.opened(lane, timeout_s)
+            if call.send:
+                return await call.send(call.payload, timeout_s)
+            return await link.send(
+                proto.SERVICE + call.method, call.payload, timeout_s, call.headers
+            )
+        except Fault as fault:
+            if fault.unapplied:
+                call.may_have_landed = in_doubt
+            raise
 
     def raise_if_repeatable(self, call: Call, fault: Fault) -> None:
         """After any other broken call, the caller gets the status that it would have directly."""
@@ -52,7 +62,7 @@ class Relay:
             raise self._advice.no_result(call.method, None) from None
 
     def _is_recovering(self, call: Call, reply: bytes) -> bool:
-        if call.method not in methods.READS or now() > self._link.returned_at + _RECOVERY_S:
+        if call.method not in methods.READS or now() > self._link.returned_at + timeouts.RECOVERY_S:
             return False
         fault = self._link.fault_in(decode_reply(call.method, reply))
         return fault is not None and fault.code in faults.RECOVERING

@@ -1,19 +1,25 @@
 """Serving one call: by its kind, and again and again while it is held."""
 
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
-from milvus_queue.core.errors import Forbidden, MilvusAway, Overloaded, QueueFull
+from milvus_queue.core.errors import Forbidden, MilvusAway, OutcomeUnknown, Overloaded, QueueFull
 from milvus_queue.intake.refusals import Refusals
 from milvus_queue.milvus import methods
+from milvus_queue.milvus.faults import Fault
 from milvus_queue.proxy.access import Access
 from milvus_queue.proxy.call import Call
 from milvus_queue.proxy.changes import Changes
 from milvus_queue.proxy.forward import Forwarder
 from milvus_queue.proxy.hold import Holder
+from milvus_queue.proxy.outcome import Outcomes
 from milvus_queue.proxy.writes import Writes
 from milvus_queue.reads.read_your_writes import ReadYourWrites
 from milvus_queue.store.ledger import Ledger
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -26,17 +32,18 @@ class Calls:
     _holder: Holder
     _earlier_writes: ReadYourWrites
     _refusals: Refusals
+    _outcomes: Outcomes = field(default_factory=Outcomes)
 
     async def admit(self, call: Call) -> None:
         """Judge a call by its token. A listener does this before it reads the message."""
         attempt = partial(self._access.admit, call)
-        await self._holder.until_served(call, attempt, cause="a check of its token")
+        await self._until_served(call, attempt, cause="a check of its token")
 
     async def serve(self, call: Call) -> bytes:
         """Raises `QueueError`, or a `Fault` whose gRPC status is the caller's to have."""
         call.seq = self._ledger.last
         try:
-            reply = await self._holder.until_served(call, partial(self._attempt, call))
+            reply = await self._until_served(call, partial(self._attempt, call))
         except (MilvusAway, QueueFull, Overloaded, Forbidden) as error:
             if call.method in methods.WRITES:
                 self._refusals.note(error, call.request.collection_name)
@@ -48,7 +55,19 @@ class Calls:
         """Hold a call that the listener relays itself, such as a stream, until Milvus is there."""
         await self.admit(call)
         attempt = partial(self._earlier_writes.require_milvus, call.method, None)
-        await self._holder.until_served(call, attempt)
+        await self._until_served(call, attempt)
+
+    async def _until_served(
+        self, call: Call, attempt: Callable[[], Awaitable[T]], cause: str = ""
+    ) -> T:
+        try:
+            return await self._holder.until_served(call, attempt, cause)
+        except (MilvusAway, QueueFull, Overloaded) as error:
+            self._outcomes.note_failure(call)
+            raise self._outcomes.explained(call, error) from None
+        except (Fault, OutcomeUnknown):
+            self._outcomes.note_failure(call)
+            raise
 
     async def _attempt(self, call: Call) -> bytes:
         if call.method in methods.WRITES:

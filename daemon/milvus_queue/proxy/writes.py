@@ -1,60 +1,51 @@
-"""Insert, Upsert and Delete: who judges each, and who answers it.
+"""Insert, Upsert and Delete: judging each by the table in `judgement`, and then acting on that."""
 
-    the door is                  with Milvus there    in an outage, or if the collection is held up
-    sure that Milvus takes it    journaled            journaled
-    unsure                       attended             journaled
-    sure that Milvus refuses it  attended             refused by the door
-    unable to journal it         attended             held
-
-So a limit that a site has raised, and a rule that the door has never heard of, come out right.
-The door is also unable to journal a write that the daemon's own token could not deliver.
-"""
-
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-from milvus_queue.core.errors import InvalidWrite, MilvusAway, Overloaded, QueueFull
-from milvus_queue.core.ops import Op, check_row_count, lane_of
-from milvus_queue.core.packer import pack
+from milvus_queue.concurrency.admission import Admission
+from milvus_queue.concurrency.workers import Workers
+from milvus_queue.core import timeouts
+from milvus_queue.core.errors import InvalidWrite, MilvusAway, OutcomeUnknown, Overloaded, QueueFull
+from milvus_queue.core.ops import Request, lane_of
 from milvus_queue.core.settings import Live
 from milvus_queue.core.tracebacks import stripped
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.delivery.senders import Senders
-from milvus_queue.intake.intake import Intake, Submission
-from milvus_queue.intake.validation import Decoded
+from milvus_queue.intake.intake import LARGE_BYTES, Intake, SchemaChanged, Submission
+from milvus_queue.intake.validation import Validator
 from milvus_queue.milvus import mutations
-from milvus_queue.milvus.catalog import Catalog, Collection
-from milvus_queue.milvus.checks import check_shape
 from milvus_queue.milvus.faults import Fault
-from milvus_queue.milvus.fields.base import Unsupported
-from milvus_queue.milvus.link import Link
 from milvus_queue.proxy.access import Access
-from milvus_queue.proxy.attending import Attending
 from milvus_queue.proxy.call import Call
+from milvus_queue.proxy.judgement import Invalid, Judgement, NotQueueable, Valid, for_history, judge
+from milvus_queue.proxy.outcome import MAY_HAVE_LANDED
 from milvus_queue.proxy.relay import Relay
+from milvus_queue.proxy.through import WriteThroughs
 from milvus_queue.reads.read_your_writes import ReadYourWrites
 
-ATTEND_S = 30.0  # behind a longer backlog than this, the door's own verdict stands
-
-
-class _Unsure(Exception):
-    """The write could be journaled, but only Milvus can give its true answer."""
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Writes:
-    _link: Link
-    _catalog: Catalog
     _senders: Senders
     _access: Access
+    _validator: Validator
     _intake: Intake
-    _attending: Attending
+    _through: WriteThroughs
     _relay: Relay
     _earlier_writes: ReadYourWrites
+    _admission: Admission
+    _workers: Workers
     _advice: Advice
     _live: Live
+
+    def __post_init__(self) -> None:
+        self._link, self._catalog = self._senders.shared.link, self._senders.shared.catalog
 
     async def serve(self, call: Call) -> bytes:
         try:
@@ -63,114 +54,106 @@ class Writes:
             # No write to such a name can be pending, so there is no turn to wait for.
             return self._refuse(call, error) if self._link.away else await self._relay.send(call)
         await self._access.require(call, lane)
+        request = mutations.request_of(lane, call.request)
+        while True:
+            with suppress(SchemaChanged):
+                return await self._act(call, lane, request, await self._judge(call, lane, request))
+
+    async def _judge(self, call: Call, lane: str, request: Request) -> Judgement:
+        """By the cached schema, unless that has none or finds fault with the write's values."""
         if not await self._access.can_deliver(call, lane):
-            return await self.attend(call, lane, "a write that the daemon's token cannot deliver")
+            return NotQueueable("a write that the daemon's token cannot deliver")
+        match judgement := await self._judge_by_cache(call, lane, request):
+            case Valid() | NotQueueable(by_its_values=False):
+                return judgement
+        if self._link.away:
+            return judgement
         try:
-            return await self._journal(call, lane, even_if_unsure=not self._can_attend(lane))
-        except _Unsure as unsure:
-            stripped(unsure)
-            if call.method == "Delete" and call.request.expr_template_values and not call.send:
-                call.payload = mutations.without_templates(call.request, self._link.server)
-            reply = await self._attend_if_possible(call, lane, fallback_is_safe=True)
-            try:
-                return reply or await self._journal(call, lane, even_if_unsure=True)
-            except InvalidWrite as error:
-                return self._refuse(call, error)
+            await self._validator.fetch_schema(lane, call.share_of_patience_s())
         except InvalidWrite as error:
-            stripped(error)
-            reply = await self._attend_if_possible(call, lane, fallback_is_safe=False)
-            return reply or self._refuse(call, error)
-        except Unsupported as what:
-            return await self.attend(call, lane, str(stripped(what)))
+            return Invalid(stripped(error))
+        return await self._judge_by_cache(call, lane, request)
 
-    async def attend(self, call: Call, lane: str, what: str) -> bytes:
-        """For a write that is never answered from the journal. `what` says what kind it is."""
-        try:
-            if self._can_attend(lane) and (
-                reply := await self._attend(call, lane, call.patience_s())
-            ):
-                return reply
-        except Fault as fault:
-            self._relay.raise_if_repeatable(call, fault)
-            raise
-        raise self._advice.degraded(call.method, lane, f"This is {what}: it needs Milvus's answer.")
+    async def _judge_by_cache(self, call: Call, lane: str, request: Request) -> Judgement:
+        if (collection := self._catalog.known(lane)) is None:
+            what = f"a write to {lane}, which the daemon has never seen"
+            return NotQueueable(what, by_its_values=True)
+        server, auto_id = self._link.server, self._live.settings.port.queue_auto_id
+        return await self._decode(call, partial(judge, call, request, collection, server, auto_id))
 
-    def _can_attend(self, lane: str) -> bool:
-        return not self._senders.of(lane).held_up
+    async def _decode(self, call: Call, work: Callable[[], T]) -> T:
+        if call.size < LARGE_BYTES:
+            return work()
+        async with self._admission.admit(call.size):
+            return await self._workers.run(work)
 
-    async def _attend_if_possible(
-        self, call: Call, lane: str, *, fallback_is_safe: bool
+    async def _act(self, call: Call, lane: str, request: Request, judgement: Judgement) -> bytes:
+        is_sure = isinstance(judgement, Valid) and judgement.sure
+        asks_milvus = not (is_sure or call.may_have_landed or self._senders.of(lane).held_up)
+        if asks_milvus and (reply := await self._write_through(call, lane, request, judgement)):
+            return reply
+        match judgement:
+            case Valid():
+                return await self._queue(call, request, judgement)
+            case Invalid():
+                return self._refuse(call, judgement.error)
+            case NotQueueable():
+                why = f"This is {judgement.what}: it needs Milvus's answer."
+                raise self._advice.degraded(call.method, lane, why)
+
+    async def _write_through(
+        self, call: Call, lane: str, request: Request, judgement: Judgement
     ) -> bytes | None:
-        """`fallback_is_safe` if the door's verdict holds even though the write may have landed."""
-        repeatable = fallback_is_safe and not mutations.makes_keys(
-            call.method, self._catalog.known(lane)
+        """None if Milvus does not answer in time, and the daemon's own judgement can stand."""
+        has_fallback = not isinstance(judgement, NotQueueable)
+        wait_s = (
+            min(call.patience_s(), timeouts.WRITE_THROUGH_WAIT_S)
+            if has_fallback
+            else call.patience_s()
         )
-        if not self._can_attend(lane):
-            return None
+        # Queueing a write that may have landed is safe only if a second delivery changes nothing.
+        repeatable = isinstance(judgement, Valid) and not mutations.makes_keys(
+            call.method, judgement.prepared.collection
+        )
         try:
-            wait_s = min(call.patience_s(), ATTEND_S)
-            return await self._attend(call, lane, wait_s, repeatable=repeatable)
+            if isinstance(judgement, Valid):
+                prepared = judgement.prepared
+                if prepared.filter and call.request.expr_template_values and not call.send:
+                    call.payload = mutations.without_templates(call.request, self._link.server)
+            else:
+                await self._earlier_writes.require_schema(call.method, lane, wait_s)
+                collection = self._catalog.known(lane)
+                prepared = await self._decode(call, partial(for_history, call, request, collection))
+            answer = await self._through.in_its_turn(
+                call, request, prepared, min(wait_s, call.patience_s()), repeatable=repeatable
+            )
         except (MilvusAway, QueueFull, Overloaded):
-            return None
-        except Fault as fault:
-            if fault.transport and (fault.unapplied or repeatable):
+            if has_fallback:
                 return None
             raise
-
-    async def _attend(
-        self, call: Call, lane: str, wait_s: float, *, repeatable: bool = False
-    ) -> bytes | None:
-        await self._earlier_writes.resolve(call.method, lane, for_history=True)
-        answer = await self._attending.in_its_turn(
-            call, lane, partial(_for_history, call), wait_s, repeatable=repeatable
-        )
+        except Fault as fault:
+            if has_fallback and fault.transport and (fault.unapplied or repeatable):
+                return None
+            self._relay.raise_if_repeatable(call, fault)
+            raise
         if answer and answer.fault:
             self._intake.refusals.note(InvalidWrite.at(answer.fault.reason), lane)
         return answer.reply if answer else None
 
-    async def _journal(self, call: Call, lane: str, *, even_if_unsure: bool) -> bytes:
-        """Raises `InvalidWrite`, `Unsupported` or `_Unsure` with nothing recorded."""
-        method, message, server = call.method, call.request, self._link.server
-        accepted: tuple[Op, list[Any], Collection] | None = None
-
-        def require_journalable(collection: Collection) -> None:
-            if call.opaque:
-                raise Unsupported("a write that the daemon cannot read")
-            queued = self._live.settings.port.queue_auto_id
-            auto_id = bool(queued) and (queued.match(collection.lane) or queued.match(lane))
-            mutations.require_journalable(method, message, collection, queue_auto_id=auto_id)
-
-        def decode(collection: Collection | None) -> Decoded:
-            nonlocal accepted
-            if collection is None:
-                raise Unsupported(f"a write to {lane}, which the daemon has never seen")
-            require_journalable(collection)
-            op, items = mutations.decode(method, message, collection)
-            mutations.check_request(method, collection, server, items)
-            if not even_if_unsure and mutations.needs_milvus_to_answer(op, collection):
-                raise _Unsure
-            accepted = op, items, collection
-            return Decoded(op, items)
-
-        if (known := self._catalog.known(lane)) and not server.wants_token:
-            require_journalable(known)  # here, to spare the fresh look that precedes a refusal
-        request = mutations.request_of(lane, message)
-        await self._intake.accept(Submission(request, call.size, decode, counts_refusal=False))
-        assert accepted is not None
-        return bytes(mutations.acknowledgement(method, *accepted, server).SerializeToString())
+    async def _queue(self, call: Call, request: Request, valid: Valid) -> bytes:
+        if valid.prepared.filter:
+            wait_s = min(call.share_of_patience_s(), timeouts.VALIDATION_WAIT_S)
+            try:
+                await self._validator.try_filter(valid.prepared, request.namespace, wait_s)
+            except InvalidWrite as error:
+                return self._refuse(call, error)
+        await self._intake.accept(
+            Submission(request, call.size, call.is_awaited, prepared=valid.prepared)
+        )
+        return valid.acknowledgement
 
     def _refuse(self, call: Call, error: InvalidWrite) -> bytes:
         self._intake.refusals.note(error, call.request.collection_name)
+        if call.may_have_landed:
+            raise OutcomeUnknown(f"{MAY_HAVE_LANDED} It cannot be queued: {error}.")
         return bytes(mutations.refusal(error).SerializeToString())
-
-
-def _for_history(call: Call, collection: Collection | None) -> Decoded:
-    """As much of an attended write as the journal can hold. Its values are not checked."""
-    if collection and not call.opaque:
-        with suppress(InvalidWrite, Unsupported, OverflowError, ValueError):
-            op, items = mutations.decode(call.method, call.request, collection)
-            check_shape(op, items, deeply=True)
-            check_row_count(len(items))
-            if items:
-                return Decoded(op, items, pack(items))
-    return Decoded(Op.UNKNOWN, [])

@@ -8,6 +8,7 @@ from milvus_queue.concurrency.admission import Admission
 from milvus_queue.concurrency.signals import now
 from milvus_queue.core.answers import Mirrored
 from milvus_queue.core.errors import InvalidRequest, InvalidWrite
+from milvus_queue.core.ops import split_lane
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.milvus import faults
 from milvus_queue.milvus.catalog import Catalog, Collection
@@ -40,6 +41,15 @@ class ClientReads:
             return known if known and not fresh else await self._refresher.look_up(lane)
         except Fault as fault:
             raise self._failure(operation, lane, fault) from None
+
+    async def name_of(self, lane: str, collection_id: int) -> str | None:
+        """The history can be read in an outage, so the cache answers if Milvus does not."""
+        try:
+            return await self._catalog.name_of(split_lane(lane)[0], collection_id)
+        except Fault as fault:
+            if not fault.transport:
+                raise self._failure("describe", lane, fault) from None
+            return self._catalog.cached_name_of(collection_id)
 
     async def read(
         self, operation: str, lane: str, read: Read, timeout_s: float, size: int = 0

@@ -9,6 +9,7 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from milvus_queue.concurrency.signals import now
+from milvus_queue.core import timeouts
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.lane import Lane
 from milvus_queue.core.ops import Key, Op, Write
@@ -21,11 +22,10 @@ from milvus_queue.reads.evaluator.effects import Effects
 from milvus_queue.reads.evaluator.matches import find, merge
 from milvus_queue.reads.evaluator.pending import Pending
 from milvus_queue.reads.evaluator.rows import Inexact
-from milvus_queue.reads.snapshots import checked
+from milvus_queue.reads.snapshots import checked, is_overtaken
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Damaged
 
-_TRUST_S = 1.0
 # It all happens on the event loop, so it is kept small.
 _WRITES, _ROWS, _REQUEST_BYTES, _REPLY_BYTES = 16, 64, 4 << 10, 256 << 10
 
@@ -39,7 +39,7 @@ class LatestWrites:
     def note(self, sender: Sender, reply: bytes) -> None:
         """Milvus's reply to a Query that had to wait for the collection's writes."""
         if len(reply) <= _REPLY_BYTES and not self._link.fault_in(decode_reply("Query", reply)):
-            self._trusted_until[sender] = now() + _TRUST_S
+            self._trusted_until[sender] = now() + timeouts.READABLE_TRUST_S
 
     def answer(self, sender: Sender, query: Message, size: int) -> bytes | None:
         """None unless the latest few writes decide every row that the Query can select."""
@@ -47,6 +47,8 @@ class LatestWrites:
             return None
         collection, lanes = self._catalog.known(sender.lane), [*sender.lanes().values()]
         if not (collection and collection.loaded) or len(lanes) != 1 or size > _REQUEST_BYTES:
+            return None
+        if is_overtaken(self._ledger.state, collection, lanes[0].seqs):
             return None
         with suppress(Inexact, InvalidWrite, Damaged):
             server = self._link.server
@@ -64,9 +66,9 @@ class LatestWrites:
         collection, undecided, rows = effects.collection, set(keys), 0
         writes: list[Write] = []
         for seq, size in zip(reversed(lane.seqs[-_WRITES:]), reversed(lane.sizes), strict=False):
-            if (rows := rows + size) > _ROWS or seq in lane.attended:
+            if (rows := rows + size) > _ROWS or seq in lane.through:
                 break
-            write = checked(self._ledger.journal.read(seq), collection, self._link.server)
+            write = checked(self._ledger.read(seq), collection, self._link.server)
             if write.op == Op.FILTER_DELETE or write.collection_id != collection.id:
                 break
             writes.append(write)

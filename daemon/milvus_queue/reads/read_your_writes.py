@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from milvus_queue.concurrency.admission import WaitingRoom
 from milvus_queue.delivery.advice import Advice
+from milvus_queue.delivery.names import Names
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus import faults
+from milvus_queue.milvus.away import answer_within
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
-from milvus_queue.milvus.refresher import LOOKUP_TIMEOUT_S, Refresher
-
-READ_WAIT_S = 60.0
+from milvus_queue.milvus.refresher import Refresher
 
 
 @dataclass(eq=False)
@@ -21,6 +21,7 @@ class ReadYourWrites:
     _link: Link
     _catalog: Catalog
     _senders: Senders
+    _names: Names
     _refresher: Refresher
     _room: WaitingRoom
     _advice: Advice
@@ -29,25 +30,39 @@ class ReadYourWrites:
         if not await self._link.worth_calling():
             raise self._advice.degraded(operation, lane)
 
-    async def resolve(self, operation: str, name: str, *, for_history: bool = False) -> None:
-        """Learn which names share a collection with `name`, since aliases can change at any time.
+    async def resolve(
+        self, operation: str, name: str, wait_s: float, *, thoroughly: bool = False
+    ) -> None:
+        """Learn which pending writes concern `name`, since anyone can move an alias at any time.
 
-        That includes the names that writes were accepted under while Milvus was away.
-        `for_history` is for a write, which the journal can describe only with the schema.
+        With `thoroughly`, not even a name that is cached as a collection's own is believed.
         """
-        catalog = self._catalog
-        try:
-            if not catalog.known(name):
+
+        async def ask() -> None:
+            if not self._catalog.known(name):
                 await self._refresher.look_up(name)
-            if name in catalog.aliases or self._senders.has_unresolved_names():
-                await self._senders.describe(name, LOOKUP_TIMEOUT_S)
+            if thoroughly or self._names.needs_resolving(name):
+                await self._names.resolve(name)
+
+        if thoroughly or self._names.needs_resolving(name) or not self._catalog.known(name):
+            try:
+                await answer_within(wait_s, ask())
+            except Fault as fault:
+                # After a refusal the call may go on, and gets Milvus's own word for it.
+                is_final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
+                matters = self._names.any_alias_in_use()
+                if fault.transport or (matters and not is_final):
+                    raise self._advice.no_result(operation, name, fault) from None
+
+    async def require_schema(self, operation: str, name: str, wait_s: float) -> None:
+        """The journal can describe a write only with the schema, so wait out a passing fault."""
+        try:
+            if not self._catalog.known(name):
+                await self._refresher.look_up(name, wait_s)
         except Fault as fault:
-            # After any other refusal the call goes on, and gets Milvus's own word for it.
-            final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
-            passing = for_history and (
-                fault.outcome == Outcome.NOT_NOW or fault.code == faults.INTERNAL
-            )
-            if fault.transport or ((passing or self._senders.has_unresolved_names()) and not final):
+            is_final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
+            passing = fault.outcome == Outcome.NOT_NOW or fault.code == faults.INTERNAL
+            if fault.transport or (passing and not is_final):
                 raise self._advice.no_result(operation, name, fault) from None
 
     async def until_readable(self, operation: str, name: str) -> None:

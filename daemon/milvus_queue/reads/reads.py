@@ -20,11 +20,12 @@ from typing import NamedTuple
 
 from milvus_queue.concurrency.admission import Admission
 from milvus_queue.concurrency.signals import now
+from milvus_queue.core import timeouts
 from milvus_queue.core.errors import MilvusAway
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus import consistency
-from milvus_queue.milvus.away import unless_away
+from milvus_queue.milvus.away import answer_within, unless_away
 from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link, decode_reply
@@ -37,7 +38,7 @@ from milvus_queue.reads.mirror.manager import Mirrors
 from milvus_queue.reads.mirror.mirror import Mirror
 from milvus_queue.reads.mirror.store import MirrorDamaged
 from milvus_queue.reads.overlay import Ask, Overlay
-from milvus_queue.reads.read_your_writes import READ_WAIT_S, ReadYourWrites
+from milvus_queue.reads.read_your_writes import ReadYourWrites
 from milvus_queue.reads.snapshots import Snapshots
 
 DELIVERY_WAIT_S = 0.5  # a read waits this long for a collection that is moving, before the overlay
@@ -80,7 +81,7 @@ class Reads:
 
     async def serve(self, call: ReadCall) -> Served:
         """Raises `MilvusAway`, `Overloaded`, and whatever `forward` and `ask` do."""
-        link, deadline = self._link, now() + min(call.wait_s, READ_WAIT_S)
+        link, deadline = self._link, now() + min(call.wait_s, timeouts.READ_WAIT_S)
         mirror = self._mirrors.of(call.name)
         if not mirror or consistency.is_strong(call.request):
             return Served(await self._with_milvus(call, deadline))
@@ -112,7 +113,7 @@ class Reads:
         await earlier_writes.until_readable(call.operation, name)
         if consistency.skips_wait(call.request):
             return await call.forward(None)
-        await earlier_writes.resolve(call.operation, name)
+        await earlier_writes.resolve(call.operation, name, deadline - now())
         sender = self._senders.of(name)
         if call.opaque or not sender.behind(seq):
             return await self._after_delivery(call, deadline)
@@ -128,8 +129,8 @@ class Reads:
         if collection and self._senders.of(name).behind(seq):
             if call.method == "Search" and not collection.indexes:  # which name the metric
                 with suppress(Fault):
-                    timeout_s = min(self._link.timeout_s, max(deadline - now(), 0.001))
-                    collection = await self._catalog.refresh(collection.lane, timeout_s)
+                    refresh = self._catalog.refresh(collection.lane)
+                    collection = await answer_within(deadline - now(), refresh)
             return await self._without_waiting(call, collection, deadline)
         reply = await self._after_delivery(call, deadline)
         if is_query:
@@ -195,18 +196,22 @@ class Reads:
             raise MilvusAway(f"{away} {detail}", **vars(away)) from None
 
     async def _from_mirror(self, call: ReadCall, mirror: Mirror, deadline: float) -> Served:
-        while replica := await mirror.caught_up(deadline - now()):
-            if not (collection := replica.collection).loaded:
+        while follower := await mirror.caught_up(deadline - now()):
+            if not (collection := follower.collection).loaded:
                 raise self._degraded(call, "The collection is not loaded.")
             if call.opaque:
                 raise Inexact("the daemon cannot read the request")
             async with self._admission.admit(call.size):
                 snapshot = await self._snapshots.take(collection)
                 # Nothing yields from here until the wait for the store, which serves in order.
-                if replica.whole and not replica.behind and self._snapshots.is_unsettled(snapshot):
+                if (
+                    follower.whole
+                    and not follower.behind
+                    and self._snapshots.is_unsettled(snapshot)
+                ):
                     age_s, server = mirror.age_s(), self._link.server
                     work = partial(lookup.answer, call.method, call.request, snapshot, server)
-                    reply = await replica.read(work)
+                    reply = await follower.read(work)
                     self.from_mirror += 1
                     return Served(reply, age_s)
         raise self._degraded(call, f"Its mirror is not ready (state: {mirror.state}).")

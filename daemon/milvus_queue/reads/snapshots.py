@@ -12,8 +12,11 @@ from weakref import WeakValueDictionary
 from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
+from milvus_queue.core.lane import in_order
 from milvus_queue.core.ops import ITEMLESS_OPS, Write
+from milvus_queue.core.records import WriteRecord
 from milvus_queue.core.settings import Live
+from milvus_queue.core.state import State, identity
 from milvus_queue.delivery.runs import ROW_OVERHEAD_BYTES
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus.catalog import Collection
@@ -25,13 +28,13 @@ from milvus_queue.reads.evaluator.pending import Pending
 from milvus_queue.reads.evaluator.rows import Inexact
 from milvus_queue.store.bodies import decode
 from milvus_queue.store.ledger import Ledger
-from roll_journal import Commit, Damaged, Record
+from roll_journal import Damaged
 
 _MEMORY_SHARE = 4  # all that is kept takes at most one part in this many of [queue] max_memory
 _BYTES_AT_ONCE, _RECORDS_AT_ONCE = 4 << 20, 1000
 
 
-def checked(record: Record, collection: Collection, server: Server) -> Write:
+def checked(record: WriteRecord, collection: Collection, server: Server) -> Write:
     """A write with its values in canonical form. Raises `InvalidWrite`."""
     write = decode(record)
     if write.fingerprint != collection.schema.fingerprint and write.op not in ITEMLESS_OPS:
@@ -39,11 +42,17 @@ def checked(record: Record, collection: Collection, server: Server) -> Write:
     return write
 
 
-def in_batches(ledger: Ledger, seqs: Sequence[int]) -> Iterator[list[Record]]:
+def is_overtaken(state: State, collection: Collection, pending: Sequence[int]) -> bool:
+    """Whether Milvus already has a write that is later than the first of these."""
+    latest = state.latest_sent.get(identity(collection.lane, collection.id), 0)
+    return bool(pending) and pending[0] < latest
+
+
+def in_batches(ledger: Ledger, seqs: Sequence[int]) -> Iterator[list[WriteRecord]]:
     """Records, as many at a time as are quick to read. Raises `Damaged`."""
     batch, size = [], 0
     for seq in seqs:
-        batch.append(record := ledger.journal.read(seq))
+        batch.append(record := ledger.read(seq))
         size += len(record.body or b"")
         if size >= _BYTES_AT_ONCE or len(batch) >= _RECORDS_AT_ONCE or seq == seqs[-1]:
             yield batch
@@ -52,7 +61,7 @@ def in_batches(ledger: Ledger, seqs: Sequence[int]) -> Iterator[list[Record]]:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Attended writes count for nothing in it, since they have not been acknowledged."""
+    """Write-throughs count for nothing in it, since they have not been acknowledged."""
 
     pending: Pending
     seqs: "array[int]" = field(default_factory=lambda: array("Q"))
@@ -70,21 +79,13 @@ class Snapshots:
         self._kept: dict[str, Snapshot] = {}  # the least recently used first
         self._reading: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._reading_much = asyncio.Lock()
-        ledger.effects.append(self._committed)
-
-    def _committed(self, commit: Commit) -> None:
-        for head in commit.heads if self._kept else ():
-            if head[0] in (records.END, records.CLEAR, records.MOVE) and head[2]:
-                self.forget(head[1])
+        ledger.state.observe(lambda settled: self.forget(settled.lane))
 
     def forget(self, lane: str) -> None:
         self._kept.pop(lane, None)
 
     def _seqs(self, lane: str) -> "array[int]":
-        lanes = [*self._senders.of(lane).lanes().values()]
-        if len(lanes) == 1:
-            return lanes[0].seqs
-        return array("Q", sorted(seq for one in lanes for seq in one.seqs))
+        return in_order(self._senders.of(lane).lanes().values())
 
     def is_unsettled(self, snapshot: Snapshot) -> bool:
         """Whether its writes are all still pending."""
@@ -93,6 +94,8 @@ class Snapshots:
 
     async def take(self, collection: Collection) -> Snapshot:
         """Every write that was pending at some moment of the call. Raises `Inexact`."""
+        if is_overtaken(self._ledger.state, collection, self._seqs(collection.lane)):
+            raise Inexact("a pending write is older than one that Milvus has")
         snapshot = self._reusable(collection)
         if len(snapshot.seqs) < len(self._seqs(collection.lane)) and not snapshot.failure:
             async with self._reading.setdefault(collection.lane, asyncio.Lock()):
@@ -134,18 +137,18 @@ class Snapshots:
             return Snapshot(Pending(old.pending.effects), seqs, failure=str(why))
         return new
 
-    def _with(self, snapshot: Snapshot, batch: list[Record]) -> Snapshot:
+    def _with(self, snapshot: Snapshot, batch: list[WriteRecord]) -> Snapshot:
         collection, size = snapshot.pending.effects.collection, snapshot.size
         first_append = snapshot.first_append
-        for record in (record for record in batch if record.head[0] == records.WRITE):
-            size += len(record.body or b"") + ROW_OVERHEAD_BYTES * record.head[3]
+        for record in (record for record in batch if isinstance(record.head, records.Queued)):
+            size += len(record.body or b"") + ROW_OVERHEAD_BYTES * record.head.rows
             if size > self._most_bytes:
                 raise Inexact("more is pending than a quarter of [queue] max_memory holds")
             try:
                 write = checked(record, collection, self._link.server)
             except InvalidWrite:
                 continue  # it will become a dead letter
-            if write.collection_id not in (0, collection.id):
+            if write.collection_id not in (0, collection.id) and not record.head.alias_of:
                 raise Inexact("a pending write was made to an earlier collection of this name")
             snapshot.pending.add(write)
             first_append = min(first_append, record.seq if write.field_ops else inf)

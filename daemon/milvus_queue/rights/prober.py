@@ -15,10 +15,9 @@ from milvus_queue.milvus.privileges import Right
 from milvus_queue.rights.identity import NEVER, Identity, Sighting
 from milvus_queue.rights.roster import Roster
 
-TRUST_S = 5.0  # while Milvus is there, a right that was seen longer ago is probed before use
 ROUND_S = 0.5
 PROBES_PER_ROUND = 50
-_SOON_S = 3.0  # between probes of a right on rows: the answer comes before TRUST_S has passed
+_SOON_S = 3.0  # between probes of a right on rows: the answer comes while the last is trusted
 _SELDOM_S = 30.0  # between probes of any other right, as for the catalog itself
 _ACTIVE_S = 3600.0  # a token that has not been presented for this long is probed seldom
 _IN_USE_S = 60.0  # a right that a call relied on this recently goes first

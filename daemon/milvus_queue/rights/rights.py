@@ -9,20 +9,18 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import suppress
 
 from milvus_queue.concurrency.signals import now
+from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.errors import Forbidden
 from milvus_queue.core.ops import DEFAULT_DATABASE, split_lane
+from milvus_queue.core.timeouts import RIGHT_TRUST_S, RIGHT_WAIT_S
 from milvus_queue.milvus import privileges
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
 from milvus_queue.milvus.privileges import Right
 from milvus_queue.rights.identity import Identity
-from milvus_queue.rights.prober import ROUND_S, TRUST_S, Prober
+from milvus_queue.rights.prober import ROUND_S, Prober
 from milvus_queue.rights.roster import Roster
-
-# How long a call waits for probes that it can do without. Milvus may be stalling, and a write by
-# a caller that is known to hold the right must still be acknowledged.
-PATIENCE_S = 1.0
 
 
 class Unverified(Exception):
@@ -37,9 +35,10 @@ class Rights:
         own: str,
         target: str,
         store: Callable[[bytes], Awaitable[None]],
+        hashers: Workers,
     ) -> None:
         self._link, self._catalog = link, catalog
-        self.roster = Roster(link, own, target, store)
+        self.roster = Roster(link, own, target, store, hashers)
         self._prober = Prober(link, catalog, self.roster)
         self._greeting = asyncio.Lock()
         # The values of `link.returns` when Milvus was last asked about tokens, and last answered.
@@ -102,7 +101,7 @@ class Rights:
             return True
         identity = self.roster.known.get(authorization)
         proof = identity and identity.proof(Right(method, *split_lane(lane)))
-        return bool(proof and (not self._link.up or now() - proof.seen_at < TRUST_S))
+        return bool(proof and (not self._link.up or now() - proof.seen_at < RIGHT_TRUST_S))
 
     def view(self, authorization: str) -> Callable[[Right], tuple[str, ...] | None] | None:
         """What an admitted caller was shown by Milvus, or None if it may be told everything."""
@@ -141,9 +140,9 @@ class Rights:
         if own := self.roster.known.get(self.roster.own):
             probes += self._prober.ask_unseen(own, databases, map(catalog.real, new))
         if probes:
-            await asyncio.wait(probes, timeout=PATIENCE_S)
+            await asyncio.wait(probes, timeout=RIGHT_WAIT_S)
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(self.roster.save()), PATIENCE_S)
+            await asyncio.wait_for(asyncio.shield(self.roster.save()), RIGHT_WAIT_S)
 
     async def run(self) -> None:
         """Keep what has been seen fresh, and on disk, until cancelled."""
@@ -154,7 +153,7 @@ class Rights:
                 await self._greet()
                 if not link.up:
                     away_at = now()
-                elif now() - away_at >= TRUST_S:
+                elif now() - away_at >= RIGHT_TRUST_S:
                     roster.forget_dormant()
                 if self.enforced and not link.away:
                     self._prober.refresh()
@@ -168,12 +167,12 @@ class Rights:
         link, at = self._link, now()
         if proof := identity.proof(right):
             proof.used_at = at
-            if at - proof.seen_at < TRUST_S or not link.up:
+            if at - proof.seen_at < RIGHT_TRUST_S or not link.up:
                 return
         if link.away:
             raise Unverified
         probe = self._prober.ask(identity, right)
-        patience_s = identity.sightings[right].asked_at + PATIENCE_S - at
+        patience_s = identity.sightings[right].asked_at + RIGHT_WAIT_S - at
         await asyncio.wait([probe], timeout=patience_s if proof else None)
         if identity.proof(right) or (probe.done() and not probe.result()):
             return
@@ -230,4 +229,4 @@ class Rights:
         if own := roster.known.get(roster.own) or await roster.introduce(roster.own):
             probes = self._prober.ask_unseen(own, [DEFAULT_DATABASE], [])
             if probes:
-                await asyncio.wait(probes, timeout=PATIENCE_S)
+                await asyncio.wait(probes, timeout=RIGHT_WAIT_S)

@@ -13,11 +13,13 @@ lasts only as long as the outage does.
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import structlog
 from msgspec.structs import replace
 
 from milvus_queue.concurrency.signals import now
+from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.errors import Overloaded
 from milvus_queue.milvus import privileges
 from milvus_queue.milvus.link import Link
@@ -42,10 +44,16 @@ class _Line:
 
 class Roster:
     def __init__(
-        self, link: Link, own: str, target: str, store: Callable[[bytes], Awaitable[None]]
+        self,
+        link: Link,
+        own: str,
+        target: str,
+        store: Callable[[bytes], Awaitable[None]],
+        hashers: Workers,
     ) -> None:
         """`own` is the daemon's authorization header, or empty if it has no token."""
         self._link, self.own, self._store = link, own, store
+        self._hashers = hashers
         self.known: dict[str, Identity] = {}
         self.refuses_anonymous: bool | None = None  # what Milvus does; None until it was asked
         self.unsaved = False
@@ -113,12 +121,15 @@ class Roster:
         user = self._saved.user_tag(authorization)
         if not self._dormant.get(user):
             return None
-        hashed = await self._saved.hash(authorization)
+        hashed = await self._hash(authorization)
         if not (saved := self._dormant.get(user, {}).pop(hashed, None)):
             return None
         identity = self._add(authorization)
         saved.restore(identity)
         return identity
+
+    async def _hash(self, authorization: str) -> bytes:
+        return await self._hashers.run(partial(self._saved.hash, authorization))
 
     def _add(self, authorization: str) -> Identity:
         if len(self.known) >= MAX_IDENTITIES:
@@ -141,7 +152,7 @@ class Roster:
     async def save(self) -> None:
         async with self._saving:
             while unhashed := [identity for identity in self.known.values() if not identity.hashed]:
-                unhashed[0].hashed = await self._saved.hash(unhashed[0].authorization)
+                unhashed[0].hashed = await self._hash(unhashed[0].authorization)
             if not self.unsaved:
                 return
             self.unsaved = False

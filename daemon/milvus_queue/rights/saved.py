@@ -1,9 +1,7 @@
 """What has been seen, as it is kept on disk. A slow salted hash stands in for each token."""
 
-import asyncio
 import hashlib
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import msgspec
@@ -14,8 +12,6 @@ from milvus_queue.rights.identity import Identity, Sighting, user_of
 
 # 16 MiB and some 50 ms for each guess: no cheaper than Milvus's own bcrypt of the same password.
 _SCRYPT_COST = {"n": 1 << 14, "r": 8, "p": 1}
-# Not the event loop's default pool, whose threads commit the journal.
-_HASHING = ThreadPoolExecutor(1, "scrypt")
 
 
 class SavedIdentity(msgspec.Struct):
@@ -46,9 +42,9 @@ class Saved(msgspec.Struct):
         """A quick hash of the user's name alone, so that only that user's tokens are hashed."""
         return hashlib.blake2b(user_of(authorization).encode(), salt=self.salt).digest()[:16]
 
-    async def hash(self, authorization: str) -> bytes:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_HASHING, _scrypt, authorization, self.salt)
+    def hash(self, authorization: str) -> bytes:
+        """Too slow for the event loop."""
+        return _scrypt(authorization, self.salt)
 
     def dump(self) -> bytes:
         return with_checksum(msgspec.msgpack.encode(self))

@@ -4,12 +4,12 @@ import msgspec
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import ITEMLESS_OPS, Write, expand_floats
-from roll_journal import Gap, Record
+from milvus_queue.core.records import WriteRecord
 
 _unpack = msgspec.msgpack.Decoder(Write, ext_hook=expand_floats).decode
 
 
-def decode(record: Record) -> Write:
+def decode(record: WriteRecord) -> Write:
     """Raises `InvalidWrite` if the record's body is damaged."""
     if record.body is None:
         raise InvalidWrite.at("its payload is damaged on disk: it fails its checksum")
@@ -26,6 +26,6 @@ def unpack(body: bytes) -> Write:
     return write
 
 
-def weight(record: Record | Gap) -> int:
-    """About how many bytes the record takes in memory."""
-    return 500 + (len(record.body or b"") if isinstance(record, Record) else 0)
+def weight(body: bytes | None) -> int:
+    """About how many bytes a record with this body takes in memory."""
+    return 500 + len(body or b"")

@@ -13,9 +13,9 @@ import structlog
 from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.errors import OutcomeUnknown, QueueError, QueueFull
 from milvus_queue.core.heartbeat import Heartbeat
-from milvus_queue.core.records import Head
+from milvus_queue.core.records import Entry, Head, plain
 from milvus_queue.store.ledger import Ledger
-from roll_journal import Commit, Entry, JournalError, NoSpace
+from roll_journal import Commit, JournalError, NoSpace
 
 log = structlog.get_logger()
 
@@ -25,6 +25,7 @@ COMMIT_TIMEOUT_S = 30.0
 # that are large, and for a disk so slow that the loop must be free to answer other calls.
 INLINE_S = 0.025
 INLINE_BYTES = 256 << 10
+_IDLE_S = 0.01  # with no commit for this long, the journal is told that it is idle
 
 Done = Callable[[int | QueueError], None]
 _Submission = tuple[Sequence[Entry], Done, int]  # with its size in bytes
@@ -54,6 +55,9 @@ class Committer:
         self._wake = asyncio.Event()
         self._slowness = 0.0  # the recent share of commits that were slow
         self._roll_overdue = False
+        self._running = False
+        self._bug: Exception | None = None  # met outside the task, which must end on it
+        self._idle_timer: asyncio.TimerHandle | None = None
         self.idle = asyncio.Lock()  # held during a commit; hold it to roll or rescan the journal
         self.unsure = False  # a failed commit may be on disk, and the state may lack it
         self.error: str | None = None  # why the latest commit failed
@@ -63,18 +67,42 @@ class Committer:
         """The latest record that the state includes."""
         return self._ledger.last
 
-    def add(self, entries: Sequence[Entry], done: Done) -> None:
+    def add(self, entries: Sequence[Entry], done: Done, *, at_once: bool = False) -> None:
         """Commit `entries` together, in the order of arrival, even if the caller goes away.
 
         `done` gets the first one's sequence number once the state includes them, or else a
         `QueueFull` (not recorded) or an `OutcomeUnknown`.
+
+        With `at_once`, a commit that is small and needs nothing slow is made before this returns.
         """
         size = 0
         for _, body in entries:
             size += len(body)
         self._waiting.append((entries, done, size))
         self._waiting_bytes += size
-        self._wake.set()
+        if not (at_once and self._is_quick()):
+            self._wake.set()
+            return
+        try:
+            group, entries, size = self._take_group()
+            outcome: int | QueueError
+            try:
+                outcome = self._apply(self._append(entries, size), entries)
+            except (JournalError, OSError) as error:
+                outcome = self._failed(error)
+            self._report(group, outcome)
+        except Exception as bug:
+            self._bug, self._running = bug, False
+            self._wake.set()
+
+    def _is_quick(self) -> bool:
+        is_free = self._running and not (self.idle.locked() or self.unsure)
+        return is_free and not (
+            self._needs_thread(self._waiting_bytes) or self._ledger.journal.due()
+        )
+
+    def _needs_thread(self, size: int) -> bool:
+        return self._threads and (size >= INLINE_BYTES or self._slowness > 0.5)
 
     def submit(self, entries: Sequence[Entry]) -> "asyncio.Future[int]":
         return promise(partial(self.add, entries))
@@ -88,22 +116,20 @@ class Committer:
             await self.submit([])
 
     async def run(self) -> None:
-        while True:
-            await self._wake.wait()
-            self._wake.clear()
-            while self._waiting:
-                self._heartbeat.expect("journal", COMMIT_TIMEOUT_S)
-                await self._gather()
-                async with self.idle:
-                    await self._commit(*self._take_group())
-            self._heartbeat.rest("journal")
-
-    async def _gather(self) -> None:
-        """Let small writes that are a step behind share the sync. A lone writer never waits."""
-        seen = 1
-        while seen < len(self._waiting) and self._waiting_bytes < INLINE_BYTES:
-            seen = len(self._waiting)
-            await asyncio.sleep(0)
+        self._running = True
+        try:
+            while True:
+                await self._wake.wait()
+                self._wake.clear()
+                if self._bug:
+                    raise self._bug
+                while self._waiting:
+                    self._heartbeat.expect("journal", COMMIT_TIMEOUT_S)
+                    async with self.idle:
+                        await self._commit(*self._take_group())
+                self._heartbeat.rest("journal")
+        finally:
+            self._running = False
 
     def _take_group(self) -> tuple[list[_Submission], list[Entry], int]:
         group: list[_Submission] = []
@@ -117,25 +143,45 @@ class Committer:
         return group, entries, size
 
     async def _commit(self, group: list[_Submission], entries: list[Entry], size: int) -> None:
-        failure: QueueError | None = None
-        seq = 0
+        outcome: int | QueueError = 0
         try:
             self._reread()
             if entries:
                 if self._ledger.journal.due():
                     await self._roll()
-                commit = await self._append(entries, size)
-                self._ledger.apply(commit)
-                seq = commit.first
-                if self.error:
-                    log.info("the journal takes writes again")
-                    self.error = None
+                append = partial(self._append, entries, size)
+                commit = await self.disk.run(append) if self._needs_thread(size) else append()
+                outcome = self._apply(commit, entries)
         except (JournalError, OSError) as error:
-            failure = self._failed(error)
+            outcome = self._failed(error)
+        self._report(group, outcome)
+
+    def _apply(self, commit: Commit, entries: Sequence[Entry]) -> int:
+        self._ledger.apply(commit, [head for head, _ in entries])
+        if self.error:
+            log.info("the journal takes writes again")
+            self.error = None
+        if not self._idle_timer:
+            self._watch_for_idleness(commit.end)
+        return commit.first
+
+    def _watch_for_idleness(self, end: int) -> None:
+        self._idle_timer = asyncio.get_running_loop().call_later(_IDLE_S, self._if_idle, end)
+
+    def _if_idle(self, end: int) -> None:
+        journal, self._idle_timer = self._ledger.journal, None
+        if self._running and (journal.end > end or self.idle.locked()):
+            self._watch_for_idleness(journal.end)
+        elif self._running:
+            journal.mark()
+
+    def _report(self, group: list[_Submission], outcome: int | QueueError) -> None:
         for submission, done, _ in group:
-            # One that only waits in `sync` does not share the others' failure.
-            done(failure if failure and (submission or self.unsure) else seq)
-            seq += len(submission)
+            if isinstance(outcome, int):
+                done(outcome)
+                outcome += len(submission)
+            else:  # one that only waits in `sync` does not share the others' failure
+                done(outcome if submission or self.unsure else 0)
 
     async def _roll(self) -> None:
         error = await self.disk.run(self._ledger.roll_if_due)
@@ -143,17 +189,14 @@ class Committer:
             log.error("the journal cannot roll, and stays in its segment", reason=str(error))
         self._roll_overdue = bool(error)
 
-    async def _append(self, entries: list[Entry], size: int) -> Commit:
-        def timed() -> Commit:
-            started = time.perf_counter()
-            commit = self._ledger.journal.append(entries)
-            if size < INLINE_BYTES:
-                slow = time.perf_counter() - started > INLINE_S
-                self._slowness += (slow - self._slowness) / 4
-            return commit
-
-        threaded = self._threads and (size >= INLINE_BYTES or self._slowness > 0.5)
-        return await self.disk.run(timed) if threaded else timed()
+    def _append(self, entries: Sequence[Entry], size: int) -> Commit:
+        started = time.perf_counter()
+        stored = [(plain(head), body) for head, body in entries]
+        commit = self._ledger.journal.append(stored, mark=False)
+        if size < INLINE_BYTES:
+            slow = time.perf_counter() - started > INLINE_S
+            self._slowness += (slow - self._slowness) / 4
+        return commit
 
     def _reread(self) -> None:
         if self.unsure:

@@ -1,25 +1,26 @@
-"""What became of each write in a stretch of history.
+"""What became of each write in a stretch of history, and which collection it went to.
 
 A write's fate is recorded after the write, so a history is read twice: once through `see`, and
-again to ask `of` each write. Memory follows the backlog and the failures, not the history.
+again to ask `of` each write. The records are applied to a `State`, as they were in the daemon.
+Memory follows the backlog and the failures, not the history.
 """
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from milvus_queue.core import records
-from milvus_queue.core.state import State
-from roll_journal import Gap, Record
-
-WRITE_RECORDS = (records.WRITE, records.ATTEND)
-"""The types of record whose body is a write."""
+from milvus_queue.core.records import AnyRecord, WriteRecord
+from milvus_queue.core.state import Settled, State
+from roll_journal import Gap
 
 
 class Fate(NamedTuple):
     """What became of a write in its own place. A retry is another write, with its own fate.
 
-    `refused` is an attended write that Milvus refused or never got, so it was not acknowledged.
+    `refused` is a write-through that Milvus refused or never got, so it was not acknowledged.
     `unknown` may or may not have landed: Milvus gave no answer, or the record of it is pruned.
     """
 
@@ -33,68 +34,98 @@ class Fate(NamedTuple):
         return sorted(set(range(rows)).difference(self.dead_rows)) if self.dead_rows else ()
 
 
+class Destination(NamedTuple):
+    name: str | None  # its latest in the history; None if another collection was renamed to that
+    id: int  # 0 on Lite, before format 3, and for a write that was never sent
+
+
+class _Sent(NamedTuple):
+    """The writes of one name from `first` to `last`, which all went to one collection."""
+
+    first: int
+    last: int
+    destination: tuple[str, int]
+
+
 class Fates:
     def __init__(self) -> None:
         self._state = State()  # it is never told of retries and drops, so its letters all stay
+        self._state.observe(self._settled)
         self._verdicts: dict[int, records.Verdict] = {}  # where the state alone would be wrong
+        self._sent: defaultdict[str, list[_Sent]] = defaultdict(list)  # by the name given
         self._replaced: dict[str, list[int]] = {}  # where a rename took a name over
-        self.made_keys: dict[int, int] = {}  # an attended write, and the record with its new keys
+        self.made_keys: dict[int, int] = {}  # a write-through, and the record with its new keys
         self._dropped: set[int] = set()  # dead letters that were given up
         self._left: dict[int, Sequence[int]] = {}  # a dead letter's rows that were not erased
         self._retries: dict[int, int] = {}  # a dead letter, and the first write of its last retry
 
-    def see(self, record: Record | Gap) -> None:
+    def see(self, record: AnyRecord | Gap) -> None:
         if isinstance(record, Gap):
             for lane in self._state.lanes.values():
                 self._verdicts |= dict.fromkeys(lane.seqs, "unknown")
             return
-        # A malformed head was given up by a repair, and means nothing here either.
-        with suppress(LookupError, TypeError, ValueError, OverflowError):
-            if record.head[0] in records.OF_A_LANE:
-                self._see(record)
-            elif record.head[0] == records.DROP:
-                self._dropped.update(record.head[1])
-            elif record.head[0] == records.ERASE:
-                self._left[record.head[1]] = record.head[2]
-            elif record.head[0] == records.RETRY and tuple(record.head[2:3]) != (0,):
-                self._retries[record.head[1]] = record.seq + 1
+        match head := record.head:
+            case records.Drop():
+                self._dropped.update(head.letters)
+            case records.Erase():
+                self._left[head.letter] = head.left
+            case records.Retry():
+                if head.writes:
+                    self._retries[head.letter] = record.seq + 1
+            case records.Trim() | None:
+                pass
+            case _:
+                self._note(record, head)
+                # A malformed head was given up by a repair, and means nothing here either.
+                with suppress(LookupError, TypeError, ValueError, OverflowError):
+                    self._state.apply(record.seq, head)
 
-    def _see(self, record: Record) -> None:
-        kind, lane, *rest = head = record.head
-        if kind == records.ANSWER:
-            self._verdicts.pop(rest[0], None)
-            if rest[1] != "delivered":
-                self._verdicts[rest[0]] = rest[1]
-            if record.body:
-                self.made_keys[rest[0]] = record.seq
-        elif kind == records.MOVE and not rest[1]:
-            self._replaced.setdefault(rest[0], []).append(record.seq)
-        elif kind == records.CLEAR and lane in self._state.lanes:
-            unsent = (seq for seq in self._state.lanes[lane].attended if seq <= rest[0])
-            self._verdicts |= dict.fromkeys(unsent, "refused")
-        # Sessions only recognise resends, and would take memory for nothing.
-        self._state.apply(record.seq, (*head[:4], None, 0) if kind == records.WRITE else head)
+    def _note(self, record: AnyRecord, head: records.Head) -> None:
+        if isinstance(head, records.Answer) and record.body:
+            self.made_keys[head.seq] = record.seq
+        elif isinstance(head, records.Move) and not head.since:
+            self._replaced.setdefault(head.into, []).append(record.seq)
 
-    def collection_of(self, record: Record) -> str | None:
-        """The present name of the collection that a write went to, through aliases and renames.
+    def _settled(self, settled: Settled) -> None:
+        writes, outcome = settled.writes, settled.outcome
+        for seq in writes.through:
+            self._verdicts[seq] = "refused" if outcome == "cleared" else outcome
+            if outcome == "delivered":
+                del self._verdicts[seq]
+        destination = settled.lane, writes.collection_id
+        for given, part in writes.by_given_name(settled.lane).items() if settled.sent else ():
+            if seqs := part.seqs[part.span(0, writes.tried)]:
+                spans = self._sent[given]
+                goes_on = spans and spans[-1].destination == destination
+                spans.append(
+                    _Sent(spans.pop().first if goes_on else seqs[0], seqs[-1], destination)
+                )
 
-        None if that collection is gone, and another has been renamed to its name.
-        """
-        lane, since = [*self._state.past.homes(record.head[1], record.seq)][-1]
-        replaced = any(at > max(since, record.seq) for at in self._replaced.get(lane, ()))
-        return None if replaced else lane
+    def destination(self, record: WriteRecord) -> Destination:
+        """For a write that was not sent, it is what its name was cached as standing for."""
+        state, head, seq = self._state, record.head, record.seq
+        spans = self._sent.get(head.lane, [])
+        place = bisect_left(spans, seq, key=lambda span: span.last)
+        name, collection_id = head.alias_of or head.lane, 0
+        if place < len(spans) and spans[place].first <= seq:
+            name, collection_id = spans[place].destination
+        elif (home := state.lane_holding(head.lane, seq)) and state.lanes[home].tried >= seq:
+            name, collection_id = home, state.lanes[home].collection_id
+        name, since = [*state.past.homes(name, seq)][-1]
+        replaced = any(at > max(since, seq) for at in self._replaced.get(name, ()))
+        return Destination(None if replaced else name, collection_id)
 
-    def of(self, record: Record) -> Fate:
-        state, lane, seq = self._state, record.head[1], record.seq
+    def of(self, record: WriteRecord) -> Fate:
+        state, lane, seq = self._state, record.head.lane, record.seq
         if letter := state.letters.get(seq):
             return Fate("unknown") if letter.in_doubt else Fate("dead", letter.rows)
         if seq in self._verdicts:
             return Fate(self._verdicts[seq])
         if state.is_pending(lane, seq):
-            return Fate("unknown" if record.head[0] == records.ATTEND else "pending")
+            return Fate("unknown" if isinstance(record.head, records.Through) else "pending")
         return Fate("cleared" if state.past.was_cleared(lane, seq) else "delivered")
 
-    def states_of(self, record: Record, rows: int) -> list[str]:
+    def states_of(self, record: WriteRecord, rows: int) -> list[str]:
         """Of each of a write's rows, for an operator: a dead row that was given up is cleared."""
         fate, seq = self.of(record), record.seq
         if fate.state != "dead":
@@ -106,17 +137,17 @@ class Fates:
             for place in range(rows)
         ]
 
-    def is_pending(self, record: Record) -> bool:
-        return self._state.is_pending(record.head[1], record.seq)
+    def is_pending(self, record: WriteRecord) -> bool:
+        return self._state.is_pending(record.head.lane, record.seq)
 
     def first_unanswered(self) -> int | None:
-        """The earliest attended write whose answer has not been seen."""
-        waiting = (seq for lane in self._state.lanes.values() for seq in lane.attended)
+        """The earliest write-through whose answer has not been seen."""
+        waiting = (seq for lane in self._state.lanes.values() for seq in lane.through)
         return min((seq for seq in waiting if seq not in self._verdicts), default=None)
 
-    def reason_for(self, record: Record) -> str | None:
+    def reason_for(self, record: WriteRecord) -> str | None:
         letter = self._state.letters.get(record.seq)
         return letter.reason if letter else None
 
-    def retry_of(self, record: Record) -> int | None:
+    def retry_of(self, record: WriteRecord) -> int | None:
         return self._retries.get(record.seq)

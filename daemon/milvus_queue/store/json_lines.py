@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from milvus_queue.core.ops import ITEMLESS_OPS, Op, Row, Write, is_erased
+from milvus_queue.core.records import WriteRecord
 from milvus_queue.milvus.raw_vectors import to_numbers
-from roll_journal import Record
 
 ITEM_NAMES = {Op.DELETE: "id", Op.FILTER_DELETE: "filter"}  # for any other op, "row"
 
@@ -25,12 +25,12 @@ def time_text(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
-def lines_of(record: Record, write: Write) -> list[dict[str, Any]]:
+def lines_of(record: WriteRecord, write: Write) -> list[dict[str, Any]]:
     op = write.op
     shared = {
         "seq": record.seq,
         "time": time_text(record.time),
-        "collection": record.head[1],
+        "collection": record.head.lane,
         "op": op.word,
     }
     options = {

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from milvus_queue.core.records import DISCARD
+from milvus_queue.core import records
+from milvus_queue.core.records import DISCARD, Entry, Head, WriteRecord
 from milvus_queue.core.state import State
-from roll_journal import Commit, Damaged, Entry, Gap, JournalError, Kind, Log, UnknownFormat
+from roll_journal import Commit, Damaged, Gap, JournalError, Kind, Log, UnknownFormat
 
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
@@ -15,7 +16,8 @@ class Ledger:
         self.journal = journal
         self.state = State()
         self.last = 0  # the latest record that the state includes
-        self.effects: list[Callable[[Commit], None]] = []  # for each commit that is not a replay
+        # Each is told of every commit that is not a replay: its first seq, and its heads.
+        self.effects: list[Callable[[int, Sequence[Head | None]], None]] = []
         self.replay_records, self.replay_s = 0, 0.0
 
     def replay(
@@ -42,7 +44,7 @@ class Ledger:
                 gaps.append(commit.gap)
             elif commit.kind == Kind.CHECKPOINT and self._adopt_repair(commit.first):
                 gaps.clear()
-            self.apply(commit, DISCARD, gaps.append)
+            self.apply(commit, tag=DISCARD, on_loss=gaps.append)
             self.replay_records += len(commit.heads)
             if on_progress:
                 on_progress(self.replay_records)
@@ -68,12 +70,20 @@ class Ledger:
         return True
 
     def apply(
-        self, commit: Commit, tag: str | None = None, on_loss: Callable[[Gap], None] | None = None
+        self,
+        commit: Commit,
+        heads: Sequence[Head | None] = (),
+        *,
+        tag: str | None = None,
+        on_loss: Callable[[Gap], None] | None = None,
     ) -> None:
-        """The one way in which records reach the state, live and at start-up."""
+        """The one way in which records reach the state, live and at start-up.
+
+        Whoever has just appended the commit gives its `heads`, which spares parsing them.
+        """
         if commit.kind == Kind.RECORDS:
-            apply = self.state.apply
-            for seq, head in enumerate(commit.heads, commit.first):
+            apply, heads = self.state.apply, heads or records.parse(commit.heads)
+            for seq, head in enumerate(heads, commit.first):
                 try:
                     apply(seq, head)
                 except _MALFORMED:
@@ -81,7 +91,14 @@ class Ledger:
         self.last = commit.end - 1
         if tag != DISCARD:
             for effect in self.effects:
-                effect(commit)
+                effect(commit.first, heads)
+
+    def read(self, seq: int, *, body: bool = True) -> WriteRecord:
+        """A write's record. Raises `Damaged` if it is gone."""
+        record = records.typed(self.journal.read(seq, body))
+        if not records.is_write(record):
+            raise Damaged(f"record {seq} should be a write, and is not")
+        return record
 
     def roll(self) -> None:
         self.journal.roll(self.state.checkpoint())
@@ -101,7 +118,7 @@ class Ledger:
     def commit(self, entries: Sequence[Entry]) -> None:
         """For use before the daemon serves; after that, commits go through the `Committer`."""
         self.roll_if_due()
-        self.apply(self.journal.append(entries))
+        self.apply(self.journal.append([(records.plain(head), body) for head, body in entries]))
 
     def release(self, seqs: Iterable[int]) -> None:
         """These writes are settled, so a journal in memory need keep only the dead ones."""

@@ -25,7 +25,7 @@ class Maintenance:
         self._removed: dict[str, tuple[int, int]] = {}  # needed segments, and their ranges
         self.growth = Growth(ledger.journal) if isinstance(ledger.journal, Journal) else None
         self._committed = Signal()
-        ledger.effects.append(lambda _: self._committed.fire())
+        ledger.effects.append(lambda *_: self._committed.fire())
 
     def journal(self) -> Journal:
         journal = self._ledger.journal
@@ -81,7 +81,7 @@ class Maintenance:
             async with self._committer.idle:
                 pruned = pruned_spans(self.journal())
             if past.without(pruned) != past:
-                await self._committer.record(records.trim(pruned))
+                await self._committer.record(records.Trim(pruned))
 
     def missing(self) -> list[str]:
         """A sentence for each segment that was removed while needed, and still is."""
@@ -104,5 +104,5 @@ class Maintenance:
                 end = min(end, record[0])
                 break
             found.append(record)
-            size += weight(record)
+            size += weight(record.body)
         return {"records": found, "end": max(end, start)}

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import compact_floats, erased
 from milvus_queue.core.packer import pack
-from milvus_queue.core.records import ERASED_REASON
+from milvus_queue.core.records import ERASED_REASON, WriteRecord
 from milvus_queue.core.state import without_reasons
 from milvus_queue.history.erase.plan import Plan
-from milvus_queue.history.survey import is_a
 from milvus_queue.milvus.filters.quotes import blanked
 from milvus_queue.store.bodies import decode
 from roll_journal import Entry, Kind, Record, Segment, Shelf, files
@@ -55,17 +56,23 @@ class Scrub:
         plan, head, body = self._plan, record.head, record.body or b""
         if kind == Kind.CHECKPOINT:
             return head, without_reasons(body, plan.reasons)
-        if is_a(record, records.END):
+        parsed = records.typed(record)
+        if isinstance(end := parsed.head, records.End):
             refusals = tuple(
-                (seq, rows, ERASED_REASON if seq in plan.reasons else reason, *rest)
-                for seq, rows, reason, *rest in head[4]
+                one._replace(reason=ERASED_REASON) if one.seq in plan.reasons else one
+                for one in end.refusals
             )
-            return (*head[:4], refusals, *head[5:]), body
-        if body and (record.seq in plan.rows or record.seq in plan.quotes):
-            return head, self._edited_write(record)
+            if refusals != end.refusals:
+                return records.plain(replace(end, refusals=refusals)), body
+        if (
+            body
+            and records.is_write(parsed)
+            and (record.seq in plan.rows or record.seq in plan.quotes)
+        ):
+            return head, self._edited_write(parsed)
         return head, body
 
-    def _edited_write(self, record: Record) -> bytes:
+    def _edited_write(self, record: WriteRecord) -> bytes:
         try:
             seq, write = record.seq, decode(record)
         except InvalidWrite:

@@ -20,16 +20,16 @@ from dataclasses import dataclass, field
 
 from milvus_queue.core import reducer
 from milvus_queue.core.ops import DELETE_OPS, ITEMLESS_OPS, WHOLE_ROW_OPS, Key, Op, Row, is_erased
+from milvus_queue.core.records import WriteRecord
 from milvus_queue.core.reducer import Scope
 from milvus_queue.history.erase.plan import Plan, Selection
 from milvus_queue.history.erase.texts import Texts
 from milvus_queue.history.expected import Part, differences, parts_of, slim
 from milvus_queue.history.in_milvus import KEYS_IN_A_FILTER, InMilvus
 from milvus_queue.history.reader import History
-from milvus_queue.history.survey import Survey, Written, belongs, scope_of
+from milvus_queue.history.survey import Survey, Written, is_related, scope_of
 from milvus_queue.milvus.filters.literals import keys_filter
 from milvus_queue.milvus.filters.matcher import matcher
-from roll_journal import Record
 
 
 @dataclass
@@ -75,13 +75,12 @@ class Search:
         """Refused and cleared writes too, and those of an earlier collection of the same name."""
         fates, names = self._survey.fates, self._stored.names
 
-        def wanted(record: Record) -> bool:
-            named = record.head[1] == names.lane or belongs(names, fates, record)
-            return named and record.head[2] not in ITEMLESS_OPS
+        def wanted(record: WriteRecord) -> bool:
+            return record.head.op not in ITEMLESS_OPS and is_related(names, fates, record)
 
         for found in self._survey.writes(wanted):
-            if found.record.head[1] == names.lane or belongs(names, fates, *found[:2]):
-                self._tick(found.record.head[3])
+            if is_related(names, fates, found.record, found.write):
+                self._tick(found.record.head.rows)
                 yield found
 
     def _rows(self) -> Iterator[tuple[Written, Part]]:

@@ -7,15 +7,14 @@ from functools import cache
 
 from milvus_queue.core import records
 from milvus_queue.core.ops import Row
-from milvus_queue.core.records import ERASED_REASON, Refusal
+from milvus_queue.core.records import ERASED_REASON, AnyRecord, Refusal
 from milvus_queue.core.state import letters_in
 from milvus_queue.history.erase.plan import Plan
 from milvus_queue.history.expected import strings_of
-from milvus_queue.history.survey import is_a
 from milvus_queue.milvus.filters.literals import STRING
 from milvus_queue.milvus.filters.quotes import BLANK, Quote, quotes_in
 from milvus_queue.milvus.schema import Schema
-from roll_journal import Gap, Record, Shelf
+from roll_journal import Gap, Shelf
 
 _TELLING = 8  # a shorter string, found inside other text, is more likely chance than a quotation
 _SHORTEST = 3  # the same, for a string that the operator's own filter names
@@ -49,10 +48,9 @@ class Texts:
         long = {text for text in self._strings if len(text) >= _TELLING}
         return [*sorted(named), *sorted(long - named, key=len, reverse=True)]
 
-    def see(self, record: Record | Gap) -> None:
-        if is_a(record, records.END):
-            with suppress(LookupError, TypeError):
-                self._refusals |= {refusal[0]: Refusal(*refusal) for refusal in record.head[4]}
+    def see(self, record: AnyRecord | Gap) -> None:
+        if not isinstance(record, Gap) and isinstance(record.head, records.End):
+            self._refusals |= {refusal.seq: refusal for refusal in record.head.refusals}
 
     def see_filter(self, seq: int, text: str) -> None:
         self._filters[seq] = text

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -12,7 +11,6 @@ from milvus_queue.core.answers import Receipt
 from milvus_queue.core.errors import Forbidden, InvalidRequest, InvalidWrite
 from milvus_queue.core.ops import Request, lane_of, unpack_items
 from milvus_queue.intake.intake import Submission
-from milvus_queue.intake.validation import decode_packed
 from milvus_queue.listeners.socket.unix_server import Caller
 from milvus_queue.milvus.columns import COUNT
 from milvus_queue.milvus.reads import Read
@@ -30,7 +28,9 @@ class Api:
     `caller` and `payload` are filled in from the connection and the frame.
     """
 
-    FOR_ANYONE = frozenset({"status", "wait", "flush", "read", "describe", "ids", "count", "drain"})
+    FOR_ANYONE = frozenset(
+        {"status", "wait", "flush", "read", "describe", "name_of", "ids", "count", "drain"}
+    )
 
     def __init__(self, queue: Queue) -> None:
         self._queue, self._maintenance = queue, queue.maintenance
@@ -52,8 +52,8 @@ class Api:
         except InvalidWrite as error:
             reply(error)
             return
-        decode = partial(decode_packed, request, frame.payload)
-        one = Submission(request, len(frame.payload), decode, caller.closed_gate)
+        payload = frame.payload
+        one = Submission(request, len(payload), caller.is_waiting, payload, caller.closed_gate)
         self._queue.intake.submit(one, acknowledge)
 
     async def handle(self, frame: wire.Frame, caller: Caller) -> object:
@@ -110,11 +110,16 @@ class Api:
         return {
             "lane": collection.lane,
             "aliases": self._queue.catalog.names_of(collection.lane)[1:],
+            "id": collection.id,
             "key": schema.key,
             "auto_id": schema.auto_id,
             "vectors": schema.vectors,
             "described": collection.described.SerializeToString(),
         }
+
+    async def name_of(self, lane: str, id: int) -> str | None:
+        """The present name of the collection with this id, which was in the database of `lane`."""
+        return await self._queue.client_reads.name_of(lane, id)
 
     async def ids(self, lane: str, filter: str, limit: int, timeout: Timeout) -> list[Any]:
         """One page of a walk. Lite sorts only for an iterator."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -26,6 +27,7 @@ _CREDENTIALS = struct.Struct("3i")
 @dataclass
 class Caller:
     operator: bool  # root, or the daemon's own user
+    is_waiting: Callable[[], bool]  # it has not hung up, even if the loop has yet to notice
     until_hang_up: AsyncExitStack = field(default_factory=AsyncExitStack)
     closed_gate: str = ""  # the lane whose gate it has closed
 
@@ -89,7 +91,8 @@ class Connection(asyncio.Protocol):
         self._task: asyncio.Task[None] | None = None
         self._unread = False  # the client is not reading its replies
         self._paused = False
-        self.caller = Caller(operator=False)
+        self._hang_ups = select.poll()
+        self.caller = Caller(False, self._is_open)
         self.busy: object = None  # the name of the call that is being served
         self.active_at = server.loop.time()
 
@@ -106,7 +109,12 @@ class Connection(asyncio.Protocol):
         peer = transport.get_extra_info("socket")
         credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         self.caller.operator = _CREDENTIALS.unpack(credentials)[1] in (0, os.geteuid())
+        self._hang_ups.register(peer.fileno(), select.POLLHUP)
         server.connections.add(self)
+
+    def _is_open(self) -> bool:
+        """A caller that gives up hangs up before it makes its next call, by any connection."""
+        return not (self._transport.is_closing() or self._hang_ups.poll(0))
 
     def data_received(self, data: bytes) -> None:
         server = self._server
@@ -150,7 +158,7 @@ class Connection(asyncio.Protocol):
         self._server.connections.discard(self)
         self._server.arriving -= self._frames.buffered
         self._frames = wire.FrameReader(0)
-        # A write is seen through: its session, and any gate, stay taken until it has an outcome.
+        # A write's session, and any gate, stay taken until the intake gives its outcome.
         if self.busy != "write":
             if self._task:
                 self._task.cancel()

@@ -13,6 +13,7 @@ class Lite(Dialect):
     has_rest = checks_tokens = False
     probe_method = "GetVersion"
     replacing_method = "Insert"  # its Upsert merges into the old row, and its Insert replaces
+    describes_aliases = False
     has_one_key_space = True
     has_one_view = True
     sorts_queries = False

@@ -1,82 +1,51 @@
-"""The writes that a mirror has yet to account for, from the journal's records of its lane.
+"""The writes that have settled in a mirror's collection, and that it has yet to apply.
 
-    record                      the write
-    END                         is applied; if any of its rows was refused, it is in doubt
-    ANSWER of an attended one   is applied, forgotten or in doubt, as Milvus answered
-    CLEAR                       is in doubt if it was ever sent, and is otherwise forgotten
-
-The rows that a write in doubt could have touched are fetched from Milvus.
+A write that Milvus took whole is applied. One that never reached Milvus is forgotten. Any other is
+in doubt, and the rows that it could have touched are fetched from Milvus.
 """
 
-from array import array
-from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
-from milvus_queue.core import records
-from milvus_queue.core.lane import Lane
-from milvus_queue.core.records import Head
+from milvus_queue.core.state import Settled
 
 
-class Settled(NamedTuple):
+class Unapplied(NamedTuple):
     seq: int
     in_doubt: bool
-    answer: int | None  # the record of Milvus's answer, if the write was attended
+    answer: int | None  # for a write-through, the record of Milvus's answer
 
 
 class Backlog:
-    def __init__(self, lane: Lane | None = None) -> None:
-        """`lane` has the writes that are pending already."""
-        self.tried = lane.tried if lane else 0  # writes up to this one may have reached Milvus
-        self._seqs = array("Q", lane.seqs if lane else ())
-        self._ended = 0
-        self._doubted: set[int] = set()
-        self._answers: dict[int, int] = {}
+    """A collection is sent its writes in order, so they settle in order too."""
 
-    def note(self, seq: int, head: Head) -> None:
-        """A record of the mirror's lane."""
-        match head[0]:
-            case records.WRITE | records.ATTEND:
-                self._seqs.append(seq)
-            case records.BEGIN:
-                self.tried = max(self.tried, head[2])
-            case records.END:
-                self._ended = max(self._ended, head[2])
-                self._doubted.update(refusal[0] for refusal in head[4] if self._holds(refusal[0]))
-            case records.ANSWER if self._holds(attended := head[2]):
-                if head[3] == "refused":
-                    del self._seqs[bisect_left(self._seqs, attended)]
-                else:
-                    self._answers[attended] = seq
-                    self._doubted.update([attended] if head[3] == "unknown" else [])
-            case records.CLEAR:
-                first, sent, last = (
-                    bisect_right(self._seqs, seq) for seq in (self._ended, self.tried, head[2])
-                )
-                self._doubted.update(
-                    set(self._seqs[first : min(sent, last)]) - self._answers.keys()
-                )
-                del self._seqs[max(first, sent) : last]
-                self._ended = max(self._ended, head[2])
+    def __init__(self) -> None:
+        self._settled: deque[Settled] = deque()
+        self._applied = 0  # of the first entry's writes
+        self.latest = 0  # write that may have reached Milvus
 
-    def _holds(self, seq: int) -> bool:
-        place = bisect_left(self._seqs, seq)
-        return place < len(self._seqs) and self._seqs[place] == seq
+    def __bool__(self) -> bool:
+        return bool(self._settled)
 
-    def settled(self, most: int) -> list[Settled]:
-        """The oldest writes, as far as they have all left the lane."""
-        found = []
-        for seq in self._seqs[:most]:
-            if seq > self._ended and seq not in self._answers:
-                break
-            found.append(Settled(seq, seq in self._doubted, self._answers.get(seq)))
-        return found
+    def add(self, settled: Settled) -> None:
+        if sent := settled.sent:
+            self._settled.append(settled)
+            self.latest = max(self.latest, sent[-1])
 
-    def applied_after(self, count: int, last: int) -> int:
-        """The record up to which all is accounted for, once the oldest `count` writes are."""
-        return self._seqs[count] - 1 if count < len(self._seqs) else last
+    def oldest(self, most: int) -> list[Unapplied]:
+        return [*islice(self._writes(), most)]
+
+    def _writes(self) -> Iterator[Unapplied]:
+        for place, settled in enumerate(self._settled):
+            refused = {refusal.seq for refusal in settled.refusals}
+            for seq in settled.sent[0 if place else self._applied :]:
+                answered = seq in settled.writes.through and settled.outcome != "cleared"
+                in_doubt = settled.outcome != "delivered" or seq in refused
+                yield Unapplied(seq, in_doubt, settled.at if answered else None)
 
     def drop(self, count: int) -> None:
-        for seq in self._seqs[:count]:
-            self._doubted.discard(seq)
-            self._answers.pop(seq, None)
-        del self._seqs[:count]
+        self._applied += count
+        while self._settled and self._applied >= len(self._settled[0].sent):
+            self._applied -= len(self._settled.popleft().sent)

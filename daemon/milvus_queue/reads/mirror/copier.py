@@ -13,15 +13,15 @@ from milvus_queue.milvus.away import unless_away
 from milvus_queue.milvus.link import Link
 from milvus_queue.reads.evaluator.rows import Stored
 from milvus_queue.reads.fetcher import Fetcher
-from milvus_queue.reads.mirror.follower import Replica
+from milvus_queue.reads.mirror.follower import Follower
 from milvus_queue.reads.mirror.store import Store
 
 
 class Copier:
     """Raises `Fault` and `Inexact`. Reads wait for its task, so it gives up in an outage."""
 
-    def __init__(self, replica: Replica, fetcher: Fetcher, link: Link) -> None:
-        self._replica, self._fetcher, self._link = replica, fetcher, link
+    def __init__(self, follower: Follower, fetcher: Fetcher, link: Link) -> None:
+        self._follower, self._fetcher, self._link = follower, fetcher, link
 
     async def count(self) -> int:
         return await unless_away(self._link, self._fetcher.count)
@@ -29,19 +29,19 @@ class Copier:
     async def copy_all(
         self, started_at: float, between_pages: Callable[[], Awaitable[None]]
     ) -> None:
-        replica, partitions = self._replica, self._fetcher.partitions
+        follower, partitions = self._follower, self._fetcher.partitions
         self._fetcher.require_quiet()
         self._fetcher.see_everything()
-        if replica.missed:
-            await replica.change(lambda store: None)  # which records that it is incomplete
-            replica.missed = None
-        await replica.change(partial(_drop_other_partitions, partitions))
+        if follower.missed:
+            await follower.change(lambda store: None)  # which records that it is incomplete
+            follower.missed = None
+        await follower.change(partial(_drop_other_partitions, partitions))
         for partition in partitions:
             after = None
             while True:
                 listing = partial(self._fetcher.keys_after, after, partition)
                 keys = await unless_away(self._link, listing)
-                await replica.change(partial(_drop_other_keys, partition, after, keys))
+                await follower.change(partial(_drop_other_keys, partition, after, keys))
                 if not keys:
                     break
                 for page in self._fetcher.pages(keys):
@@ -49,10 +49,10 @@ class Copier:
                     await self._copy(page, [partition], everywhere=False)
                     await self.resolve_doubts()
                 after = keys[-1]
-        await replica.change(partial(_finish, started_at))
+        await follower.change(partial(_finish, started_at))
 
     async def resolve_doubts(self) -> None:
-        if doubts := [*self._replica.header.doubts]:
+        if doubts := [*self._follower.header.doubts]:
             self._fetcher.require_quiet()
             self._fetcher.see_everything()
         for page in self._fetcher.pages(doubts):
@@ -61,8 +61,8 @@ class Copier:
     async def _copy(self, keys: Sequence[Key], partitions: list[str], *, everywhere: bool) -> None:
         rows = await unless_away(self._link, partial(self._fetcher.rows, keys, partitions))
         missing = set(keys).difference(rows)
-        await self._replica.change(
-            partial(_put, [*rows.values()], missing, self._replica.tried, everywhere)
+        await self._follower.change(
+            partial(_put, [*rows.values()], missing, self._follower.tried, everywhere)
         )
 
 

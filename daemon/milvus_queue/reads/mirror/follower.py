@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -14,33 +15,41 @@ from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import WHOLE_ROW_OPS, Key
-from milvus_queue.core.records import Head
+from milvus_queue.core.records import WriteRecord
+from milvus_queue.core.state import Settled, State
+from milvus_queue.delivery.sender import Sender
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape
 from milvus_queue.milvus.server import Server
 from milvus_queue.reads.evaluator.effects import Effects
 from milvus_queue.reads.evaluator.rows import Inexact
 from milvus_queue.reads.mirror.applier import Applier
-from milvus_queue.reads.mirror.backlog import Backlog, Settled
+from milvus_queue.reads.mirror.backlog import Backlog, Unapplied
 from milvus_queue.reads.mirror.store import Header, MirrorDamaged, Store
-from milvus_queue.reads.snapshots import checked, in_batches
+from milvus_queue.reads.snapshots import checked, in_batches, is_overtaken
 from milvus_queue.store.bodies import decode
 from milvus_queue.store.ledger import Ledger
-from roll_journal import Gap, JournalError, Record
+from roll_journal import Gap, JournalError
 
 T = TypeVar("T")
 
 _AT_ONCE = 1000  # records
 
 
-class Replica:
+class Follower:
     """One task calls all that changes it. Any task may `read`."""
 
     def __init__(
-        self, collection: Collection, ledger: Ledger, server: Server, workers: Workers
+        self,
+        collection: Collection,
+        sender: Callable[[], Sender],
+        ledger: Ledger,
+        server: Server,
+        workers: Workers,
     ) -> None:
         self.collection, self.header = collection, Header()
         self._ledger, self._server, self._workers = ledger, server, workers
+        self._sender = sender
         self._store: Store | None = None
         self._lock = asyncio.Lock()
         self._backlog, self._replaying = Backlog(), True
@@ -50,7 +59,7 @@ class Replica:
     @property
     def behind(self) -> bool:
         """Whether some write has settled and is not applied."""
-        return self._replaying or bool(self._backlog.settled(1))
+        return self._replaying or bool(self._backlog)
 
     @property
     def exact(self) -> bool:
@@ -63,7 +72,10 @@ class Replica:
 
     @property
     def tried(self) -> int:
-        return self._backlog.tried
+        """Writes up to this one may have reached Milvus."""
+        return max(
+            [self._backlog.latest, *(lane.tried for lane in self._sender().lanes().values())]
+        )
 
     async def open(self, directory: Path) -> None:
         def open_and_verify() -> None:
@@ -78,7 +90,7 @@ class Replica:
             raise self.damage
 
     async def read(self, work: Callable[[Store], T]) -> T:
-        """Raises `MirrorDamaged`, which is the end of the replica."""
+        """Raises `MirrorDamaged`, which is the end of the follower."""
 
         def on_the_store() -> T:
             if self._store is None:
@@ -113,28 +125,26 @@ class Replica:
 
     # Following the journal
 
-    def note(self, seq: int, head: Head) -> None:
-        """A record that names the collection has just been committed."""
+    def note(self, settled: Settled) -> None:
+        """Writes to the collection have just settled."""
         if not self._replaying:
-            self._note(seq, head)
+            self._backlog.add(settled)
 
-    def _note(self, seq: int, head: Head) -> None:
-        if head[0] == records.MOVE:
-            self._start_from_here("writes under another name became the collection's")
-        else:
-            self._backlog.note(seq, head)
+    def note_rename(self) -> None:
+        self._start_from_here("writes under another name became the collection's")
 
     def _start_from_here(self, missed: str | None) -> None:
-        self._backlog = Backlog(self._ledger.state.lanes.get(self.collection.lane))
-        self._replaying, self.missed = False, missed or self.missed
+        self._backlog, self._replaying, self.missed = Backlog(), False, missed or self.missed
 
     async def replay(self) -> None:
         """Learn what became of the writes since the store was last changed."""
-        ledger, lane, seen = self._ledger, self.collection.lane, self.header.applied
+        ledger, seen = self._ledger, self.header.applied
         if seen > ledger.last:
             self._start_from_here("the journal has been put back to an earlier state")
-        elif not self.header.complete or ledger.state.first_pending(lane) == seen + 1:
+        elif not self.header.complete or self._waits_for(seen + 1):
             self._start_from_here(None)  # nothing has settled that the rows need
+        state = State()
+        state.observe(lambda s: self._backlog.add(s) if s.lane == self.collection.lane else None)
         while self._replaying:
             # The journal may be ahead of the ledger. `note` will hear of those records.
             unseen = takewhile(lambda r: r[0] <= ledger.last, ledger.journal.records(seen + 1))
@@ -142,27 +152,54 @@ class Replica:
             for record in batch:
                 if isinstance(record, Gap):
                     self._start_from_here(f"records {record} are no longer in the journal")
-                elif self._replaying and lane in lanes_named(record.head):
-                    self._note(record.seq, record.head)
+                elif self._replaying:
+                    self._replay(state, records.typed(record))
             if len(batch) < _AT_ONCE:
                 self._replaying = False
             else:
                 seen = batch[-1][0]
                 await asyncio.sleep(0)
 
+    def _replay(self, state: State, record: records.AnyRecord) -> None:
+        head, lane, header = record.head, self.collection.lane, self.header
+        if isinstance(head, records.Move) and lane in (head.lane, head.into):
+            self.note_rename()
+        elif (
+            isinstance(head, records.Begin)
+            and head.lane == lane
+            and head.aliases
+            and header.last_write < head.first <= header.applied
+        ):
+            self._start_from_here("an alias was moved here with writes pending")
+        else:
+            with suppress(LookupError, TypeError, ValueError, OverflowError):  # a malformed head
+                state.apply(record.seq, head)
+
+    def _waits_for(self, seq: int) -> bool:
+        """Whether nothing from this record on can have settled."""
+        overtaken = is_overtaken(self._ledger.state, self.collection, [seq])
+        return self._first_pending() == seq and not overtaken
+
+    def _first_pending(self) -> int:
+        """The collection's first write that has not settled or, with none, the next record."""
+        firsts = (lane.seqs[0] for lane in self._sender().lanes().values() if lane.seqs)
+        return min(firsts, default=self._ledger.last + 1)
+
     async def catch_up(self) -> bool:
         """Apply one transaction's worth of settled writes. Returns whether that left some."""
         backlog = self._backlog
-        waiting = len(settled := backlog.settled(_AT_ONCE + 1))
+        settled = backlog.oldest(_AT_ONCE + 1)
+        seqs = [write.seq for write in settled]
         try:
-            batch = next(in_batches(self._ledger, [write.seq for write in settled]), [])
+            batch = next(in_batches(self._ledger, seqs[:_AT_ONCE]), [])
             del settled[len(batch) :]
             answers = [
                 self._ledger.journal.read(w.answer).body if w.answer else b"" for w in settled
             ]
         except JournalError as error:
             batch, answers, self.missed = [], [], f"a settled write cannot be read: {error}"
-        applied = backlog.applied_after(len(settled), self._ledger.last)
+        left = seqs[len(settled) :]
+        applied = min([*left[:1], self._first_pending()]) - 1
 
         def apply(store: Store) -> None:
             applier = Applier(store, Effects(self.collection, self._server))
@@ -173,14 +210,16 @@ class Replica:
                     self.missed = str(why)
                     store.header.doubts.clear()
             applier.flush()
-            store.header.applied = applied
+            header = store.header
+            header.last_write = settled[-1].seq if settled else header.last_write
+            header.applied = max(applied, header.last_write)
 
         await self.change(apply)
         backlog.drop(len(settled))
-        return len(settled) < waiting or waiting > _AT_ONCE
+        return bool(left)
 
     def _apply(
-        self, applier: Applier, settled: Settled, record: Record, made_keys: list[Key] | None
+        self, applier: Applier, settled: Unapplied, record: WriteRecord, made_keys: list[Key] | None
     ) -> None:
         try:
             write, in_doubt = checked(record, self.collection, self._server), settled.in_doubt
@@ -190,7 +229,3 @@ class Replica:
         # The caller's own Insert can add a second row, and Lite's Upsert keeps old dynamic keys.
         in_doubt |= bool(settled.answer) and write.op in WHOLE_ROW_OPS and not made_keys
         applier.apply(settled.seq, write, in_doubt=in_doubt, made_keys=made_keys)
-
-
-def lanes_named(head: Head) -> Head:
-    return head[1:3] if head[0] == records.MOVE else head[1:2] * (head[0] in records.OF_A_LANE)

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -12,13 +13,12 @@ import structlog
 from xxhash import xxh3_64_hexdigest
 
 from milvus_queue.concurrency.signals import Signal
+from milvus_queue.core import records, timeouts
+from milvus_queue.core.state import Settled
 from milvus_queue.milvus.faults import Fault
-from milvus_queue.milvus.refresher import LOOKUP_TIMEOUT_S
-from milvus_queue.reads.mirror.follower import lanes_named
 from milvus_queue.reads.mirror.mirror import TICK_S, Mirror
 from milvus_queue.reads.mirror.store import MirrorDamaged, Store
 from milvus_queue.reads.mirror.upkeep import Upstream
-from roll_journal import Commit
 
 log = structlog.get_logger()
 
@@ -39,6 +39,7 @@ class Mirrors:
         self._running: dict[str, tuple[Mirror, asyncio.Task[None]]] = {}
         self._changing = asyncio.Lock()  # held to start or stop a mirror
         self._wake, self._reconfigured = Signal(), False
+        upstream.ledger.state.observe(self._settled)
         upstream.ledger.effects.append(self._committed)
         upstream.link.watchers.append(self._link_changed)
 
@@ -49,11 +50,15 @@ class Mirrors:
     def status(self) -> dict[str, dict[str, Any]]:
         return {lane: mirror.status() for lane, (mirror, _) in sorted(self._running.items())}
 
-    def _committed(self, commit: Commit) -> None:
-        for seq, head in enumerate(commit.heads, commit.first) if self._running else ():
-            for lane in lanes_named(head):
-                if (running := self._running.get(lane)) and running[0].replica:
-                    running[0].replica.note(seq, head)
+    def _settled(self, settled: Settled) -> None:
+        if (running := self._running.get(settled.lane)) and running[0].follower:
+            running[0].follower.note(settled)
+
+    def _committed(self, first: int, heads: Sequence[records.Head | None]) -> None:
+        for head in heads if self._running else ():
+            for lane in (head.lane, head.into) if isinstance(head, records.Move) else ():
+                if (running := self._running.get(lane)) and running[0].follower:
+                    running[0].follower.note_rename()
 
     def _link_changed(self) -> None:
         for mirror, _ in self._running.values() if self._upstream.link.up else ():
@@ -129,7 +134,9 @@ class Mirrors:
             return
         with suppress(Fault):
             request = upstream.catalog.collections[lane].request("GetCollectionStatistics")
-            reply = await upstream.link.call("GetCollectionStatistics", request, LOOKUP_TIMEOUT_S)
+            reply = await upstream.link.call(
+                "GetCollectionStatistics", request, timeouts.VALIDATION_WAIT_S
+            )
             is_empty = any((pair.key, pair.value) == ("row_count", "0") for pair in reply.stats)
             if is_empty and (mirror := await self._rebuild(lane, seq)):
                 await mirror.caught_up(_CATCH_UP_S)
@@ -138,8 +145,8 @@ class Mirrors:
         """Leave in the mirror's files no byte of a row that a settled write deleted or replaced."""
         if mirror := self.of(name):
             with suppress(MirrorDamaged):
-                if (replica := await mirror.caught_up(_CATCH_UP_S)) and replica.exact:
-                    await replica.read(Store.scrub)
+                if (follower := await mirror.caught_up(_CATCH_UP_S)) and follower.exact:
+                    await follower.read(Store.scrub)
                     return
             await self._rebuild(mirror.lane)
 

@@ -21,7 +21,7 @@ import structlog
 from milvus_queue.concurrency.signals import Signal, now
 from milvus_queue.core.circuit import backoff_s
 from milvus_queue.reads.evaluator.rows import Inexact
-from milvus_queue.reads.mirror.follower import Replica
+from milvus_queue.reads.mirror.follower import Follower
 from milvus_queue.reads.mirror.store import MirrorDamaged
 from milvus_queue.reads.mirror.upkeep import (
     FIRST_BACKOFF_S,
@@ -44,7 +44,7 @@ class Mirror:
         """`empty_at` is a record at which the collection is known to have had no rows."""
         self.lane, self._directory, self._upstream = lane, directory, upstream
         self._empty_at = empty_at
-        self.replica: Replica | None = None
+        self.follower: Follower | None = None
         self._upkeep: Upkeep | None = None
         self._changed, self._wake = Signal(), Signal()
         self._woken = self._worth_trying = False
@@ -52,20 +52,20 @@ class Mirror:
 
     @property
     def state(self) -> str:
-        if not self.replica:
+        if not self.follower:
             return "off" if self._off else "checking"
-        if self.replica.exact:
+        if self.follower.exact:
             return "ready"
-        return "filling" if self.replica.header.copied_at is None else "stale"
+        return "filling" if self.follower.header.copied_at is None else "stale"
 
     def age_s(self) -> float | None:
         return self._upkeep.age_s() if self._upkeep else None
 
     def status(self) -> dict[str, Any]:
-        replica, reason = self.replica, self._off
-        if replica and self._upkeep:
-            reason = self._upkeep.delay or replica.missed
-        rows = replica.header.rows if replica else 0
+        follower, reason = self.follower, self._off
+        if follower and self._upkeep:
+            reason = self._upkeep.delay or follower.missed
+        rows = follower.header.rows if follower else 0
         return {"state": self.state, "rows": rows, "age_s": self.age_s(), "reason": reason}
 
     def try_again(self) -> None:
@@ -79,23 +79,23 @@ class Mirror:
         self._woken = True
         self._wake.fire()
 
-    async def caught_up(self, timeout_s: float) -> Replica | None:
-        """The replica, if by then it has every settled write, and is exact but for its doubts."""
+    async def caught_up(self, timeout_s: float) -> Follower | None:
+        """The follower, if by then it is current, but for keys that must be fetched again."""
         upstream = self._upstream
 
         def is_decided() -> bool:
-            if not (replica := self.replica):
+            if not (follower := self.follower):
                 return self._off is not None
             # A write that a crash has cut off is about to be recorded as one that may have landed.
             sender = upstream.senders.of(self.lane)
-            outdated = replica.collection is not upstream.catalog.collections.get(self.lane)
-            if replica.behind or outdated:
+            outdated = follower.collection is not upstream.catalog.collections.get(self.lane)
+            if follower.behind or outdated:
                 self._wake_up()
             cut_off = not sender.sending and any(map(sender.abandoned, sender.lanes().values()))
-            return not (replica.behind or outdated or cut_off)
+            return not (follower.behind or outdated or cut_off)
 
         decided = await self._changed.until(is_decided, max(timeout_s, 0))
-        return self.replica if decided and self.replica and self.replica.whole else None
+        return self.follower if decided and self.follower and self.follower.whole else None
 
     async def save(self, timeout_s: float) -> None:
         if upkeep := self._upkeep:
@@ -141,25 +141,31 @@ class Mirror:
         upstream = self._upstream
         collection = upstream.collection(self.lane)
         upstream.require_room()
-        replica = Replica(collection, upstream.ledger, upstream.link.server, upstream.workers)
+        follower = Follower(
+            collection,
+            partial(upstream.senders.of, self.lane),
+            upstream.ledger,
+            upstream.link.server,
+            upstream.workers,
+        )
         try:
-            await replica.open(self._directory)
-            self._adopt(replica)
-            upkeep = Upkeep(replica, upstream, self._changed, copy=self._empty_at is not None)
-            self.replica, self._upkeep = replica, upkeep
-            await replica.replay()
-            await replica.catch_up()
+            await follower.open(self._directory)
+            self._adopt(follower)
+            upkeep = Upkeep(follower, upstream, self._changed, copy=self._empty_at is not None)
+            self.follower, self._upkeep = follower, upkeep
+            await follower.replay()
+            await follower.catch_up()
             while True:
                 self._woken = False
                 await upkeep.follow()
                 await upkeep.fetch_if_due()
-                await self._wake.until(lambda: self._woken or replica.damage, TICK_S)
+                await self._wake.until(lambda: self._woken or follower.damage, TICK_S)
         finally:
-            self.replica = self._upkeep = None
-            await replica.close()
+            self.follower = self._upkeep = None
+            await follower.close()
 
-    def _adopt(self, replica: Replica) -> None:
-        header, source = replica.header, self._upstream.identity_of(replica.collection)
+    def _adopt(self, follower: Follower) -> None:
+        header, source = follower.header, self._upstream.identity_of(follower.collection)
         if header.source not in ("", source):
             raise Replaced
         if self._empty_at is not None and not header.source:

@@ -40,6 +40,7 @@ class MirrorDamaged(Exception):
 class Header(msgspec.Struct):
     source: str = ""  # the journal, the server and the collection that the rows are of
     applied: int = 0  # the collection's writes up to this record are accounted for
+    last_write: int = 0  # the latest of them that may have reached Milvus
     copied_at: float | None = None  # when the latest whole copy from Milvus began
     complete: bool = False  # no change since then can have been missed, but to the `doubts`
     doubts: set[Key] = set()  # keys whose rows must be fetched from Milvus

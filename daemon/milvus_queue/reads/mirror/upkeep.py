@@ -1,7 +1,6 @@
 """Keeping an open mirror: applying what settles, and fetching from Milvus when that is due."""
 
 from dataclasses import dataclass
-from functools import partial
 from math import inf
 
 import structlog
@@ -11,15 +10,13 @@ from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.circuit import backoff_s
 from milvus_queue.core.settings import Live
 from milvus_queue.delivery.senders import Senders
-from milvus_queue.milvus.away import unless_away
 from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
-from milvus_queue.milvus.refresher import LOOKUP_TIMEOUT_S
 from milvus_queue.reads.evaluator.rows import Inexact, require_plain, searchable
 from milvus_queue.reads.fetcher import Fetcher
 from milvus_queue.reads.mirror.copier import Copier
-from milvus_queue.reads.mirror.follower import Replica
+from milvus_queue.reads.mirror.follower import Follower
 from milvus_queue.store.ledger import Ledger
 
 log = structlog.get_logger()
@@ -72,10 +69,10 @@ class Upkeep:
     """Raises `Inexact`, `Replaced`, `NoRoom` and the store's errors, which all end the mirror."""
 
     def __init__(
-        self, replica: Replica, upstream: Upstream, changed: Signal, *, copy: bool
+        self, follower: Follower, upstream: Upstream, changed: Signal, *, copy: bool
     ) -> None:
         """With `copy`, a copy is due whatever the age of the rows."""
-        self._replica, self._upstream, self._changed = replica, upstream, changed
+        self._follower, self._upstream, self._changed = follower, upstream, changed
         self._copy_wanted = copy
         self._copy_at, self._retry_at, self._failures = -inf, -inf, 0
         self._save_at = now() + _SAVE_POSITION_S
@@ -86,28 +83,28 @@ class Upkeep:
 
     def age_s(self) -> float | None:
         """Since the start of the latest whole copy: what other hosts wrote later may be missing."""
-        copied_at = self._replica.header.copied_at
+        copied_at = self._follower.header.copied_at
         return copied_at and round(max(self._upstream.ledger.journal.clock() - copied_at, 0), 3)
 
     def save_soon(self) -> None:
         self._save_at = -inf
 
     def has_to_save(self) -> bool:
-        unsaved = self._replica.header.applied < self._upstream.ledger.last
-        return self._replica.behind or (unsaved and now() >= self._save_at)
+        unsaved = self._follower.header.applied < self._upstream.ledger.last
+        return self._follower.behind or (unsaved and now() >= self._save_at)
 
     async def follow(self) -> None:
         """Check that the mirror may go on, and apply what has settled."""
-        replica, upstream, more = self._replica, self._upstream, True
+        follower, upstream, more = self._follower, self._upstream, True
         while more:
-            replica.require_sound()
-            replica.collection = upstream.collection(replica.collection.lane)
-            if upstream.identity_of(replica.collection) != replica.header.source:
+            follower.require_sound()
+            follower.collection = upstream.collection(follower.collection.lane)
+            if upstream.identity_of(follower.collection) != follower.header.source:
                 raise Replaced
-            self._require_rows(replica.header.rows)
+            self._require_rows(follower.header.rows)
             upstream.require_room()
             if more := self.has_to_save():
-                more = await replica.catch_up()
+                more = await follower.catch_up()
                 self._save_at = now() + _SAVE_POSITION_S
             self._changed.fire()
 
@@ -116,12 +113,12 @@ class Upkeep:
             raise Inexact(f"the collection has over {most:,} rows; raise [mirror] max_rows")
 
     async def fetch_if_due(self) -> None:
-        replica, upstream = self._replica, self._upstream
+        follower, upstream = self._follower, self._upstream
         old = self._copy_wanted or (self.age_s() or 0) >= upstream.live.settings.mirror.refresh
-        copy = (old or replica.missed or not replica.header.complete) and now() >= self._copy_at
-        if not (upstream.link.up and (copy or replica.header.doubts) and now() >= self._retry_at):
+        copy = (old or follower.missed or not follower.header.complete) and now() >= self._copy_at
+        if not (upstream.link.up and (copy or follower.header.doubts) and now() >= self._retry_at):
             return
-        if not replica.collection.loaded:
+        if not follower.collection.loaded:
             self.delay = "the collection is not loaded"
             return
         try:
@@ -138,18 +135,18 @@ class Upkeep:
     def _copier(self) -> Copier:
         link, senders, workers = self._upstream.link, self._upstream.senders, self._upstream.workers
         return Copier(
-            self._replica, Fetcher(self._replica.collection, link, senders, workers), link
+            self._follower, Fetcher(self._follower.collection, link, senders, workers), link
         )
 
     async def _copy(self) -> None:
-        replica, upstream, began = self._replica, self._upstream, now()
-        started_at, lane = upstream.ledger.journal.clock(), replica.collection.lane
-        await unless_away(upstream.link, partial(upstream.catalog.refresh, lane, LOOKUP_TIMEOUT_S))
+        follower, upstream, began = self._follower, self._upstream, now()
+        started_at, lane = upstream.ledger.journal.clock(), follower.collection.lane
+        await upstream.catalog.refresh(lane)
         await self.follow()
         copier = self._copier()
         self._require_rows(rows := await copier.count())
-        row_bytes = 4 * sum(dense.dim for dense in searchable(replica.collection.schema).values())
-        upstream.require_room(max(rows - replica.header.rows, 0) * row_bytes)
+        row_bytes = 4 * sum(dense.dim for dense in searchable(follower.collection.schema).values())
+        upstream.require_room(max(rows - follower.header.rows, 0) * row_bytes)
         await copier.copy_all(started_at, self.follow)
         self._copy_wanted, self._copy_at = False, now() + (now() - began) * _REST_SHARE
-        log.info("mirror copied", collection=lane, rows=replica.header.rows)
+        log.info("mirror copied", collection=lane, rows=follower.header.rows)

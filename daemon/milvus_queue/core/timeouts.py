@@ -1,0 +1,65 @@
+"""Every length of time that can change the outcome of a call, each with its reason. In seconds.
+
+Each is here because Milvus offers no fact that could take its place. Periods that only pace work,
+such as a backoff or a poll, stay beside that work.
+"""
+
+# What is assumed of Milvus
+
+STALLED_S = 1.0
+"""A call whose connection broke sooner than this was either applied or lost. One that had been
+under way for longer may be stuck inside Milvus, and may still land."""
+
+UNDER_WAY_S = 1.0
+"""A direct call can take this long to arrive, and meet a collection that has just been replaced. A
+write that is no older is treated likewise, since Milvus does not date a rename."""
+
+CLOCK_STEP_S = 0.25
+"""How exactly Milvus dates a collection's creation. It moves its clock on every 50 ms, and less
+often when it is busy."""
+
+RECOVERY_S = 60.0
+"""After an outage, Milvus answers probes before it can serve its collections. For this long, a read
+that it fails in that way is held."""
+
+BOUNDED_LAG_S = 5.0
+"""Milvus's default for how stale a Bounded read may be."""
+
+LONG_DELIVERED_S = 60.0
+"""A write that was delivered this long ago is seen by a Bounded read, even on a lagging server."""
+
+# How long Milvus's last answer is believed, since it announces no change
+
+RIGHT_TRUST_S = 5.0
+"""While Milvus is there, a right that was seen longer ago is probed before it is used."""
+
+READABLE_TRUST_S = 1.0
+"""A read of rows that were just written is answered from those writes only if Milvus has served
+such a read this recently, since the collection may have been released."""
+
+# How long a call waits for the better answer, before it takes the one that needs no Milvus
+
+VALIDATION_WAIT_S = 2.0
+"""For a schema that is not cached, or for Milvus's verdict on a filter. The write is then taken,
+and is validated at delivery."""
+
+RIGHT_WAIT_S = 1.0
+"""For a probe of a right that the caller is known to hold. Milvus may be stalling, and the write
+must still be acknowledged."""
+
+WRITE_THROUGH_WAIT_S = 30.0
+"""For the turn of a write that Milvus would judge better. The daemon's verdict then stands."""
+
+HELD_UP_AFTER_S = 3.0
+"""A collection whose passes have failed for this long is not worth waiting for."""
+
+# How long a call waits before it fails, if its caller would wait longer
+
+GATE_WAIT_S = 5.0
+"""A write, for a collection that is being dropped, altered or refilled."""
+
+READ_WAIT_S = 60.0
+"""A read, for earlier writes to be delivered."""
+
+LONGEST_CALL_S = 600.0
+"""A call with no deadline, if other calls must wait for it."""

@@ -1,0 +1,42 @@
+import asyncio
+
+from milvus_queue.concurrency.locks import NameLocks
+from milvus_queue.concurrency.tasks import SharedLookup
+from tests.simulation.clock import simulate
+
+
+def test_holders_go_in_order_whatever_the_order_of_their_names():
+    async def hold_all():
+        locks, order = NameLocks(lambda name: None), []
+
+        async def hold(names):
+            async with locks.holding(names):
+                order.append(names)
+                await asyncio.sleep(1)
+
+        holders = [asyncio.create_task(hold(names)) for names in ("ab", "ba", "bc", "c", "d")]
+        await asyncio.sleep(0.5)
+        holders[1].cancel()
+        await asyncio.wait(holders)
+        return order, bool(locks)
+
+    assert simulate(hold_all()) == (["ab", "d", "bc", "c"], False)
+
+
+def test_a_caller_never_gets_the_answer_to_a_question_asked_before_it_came():
+    async def look_up():
+        asked = []
+
+        async def ask(name):
+            asked.append(name)
+            number = len(asked)
+            await asyncio.sleep(1)
+            return number
+
+        lookup = SharedLookup(ask)
+        early = [asyncio.create_task(lookup("a")) for _ in range(3)]
+        await asyncio.sleep(0.5)
+        early.pop().cancel()
+        return await asyncio.gather(*early, lookup("a"), lookup("a"))
+
+    assert simulate(look_up()) == [1, 1, 2, 2]

@@ -1,0 +1,199 @@
+"""A write goes to the collection that its name means when it is sent, whoever changes the names."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from milvus_queue import Mirrored
+from milvus_queue.core.settings import Mirror, Patterns
+from milvus_queue.status import status_of
+from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
+from tests.simulation.setups import heal, keys_in, on_writes, outage
+from tests.simulation.world import row, simulated
+from tests.support.model import Code
+from tests.support.samples import memory
+from tests.support.waiting import wait_until
+
+
+def point(world, alias, name):
+    world.model.databases["default"].aliases[alias] = world.model.collection(name)
+
+
+async def with_a_cached_alias(world):
+    point(world, "nick", "a")
+    await world.upsert("nick", row(0))
+    await world.drained()
+
+
+def test_writes_at_once_all_follow_an_alias_that_was_moved_directly(milvus, daemons, name):
+    old, new, alias = milvus.create(f"{name}_old"), milvus.create(f"{name}_new"), name
+    milvus.admin.create_alias(old, alias)
+    daemon = daemons(milvus, port=True)
+    port = daemon.milvus_client()
+    port.upsert(alias, milvus.fit(memory("first")))
+    daemon.wait_drained()
+
+    milvus.admin.alter_alias(new, alias)
+    with ThreadPoolExecutor(8) as pool:
+        [*pool.map(lambda n: port.upsert(alias, milvus.fit(memory(f"k{n}"))), range(8))]
+    daemon.wait_drained()
+    assert (milvus.count(old), milvus.count(new)) == (1, 8)
+
+
+@simulated
+async def test_a_write_in_an_outage_follows_an_alias_that_was_moved_before_it(world):
+    await with_a_cached_alias(world)
+    point(world, "nick", "b")
+    await outage(world)
+    receipt = await world.upsert("nick", row(1))
+    world.milvus.start()
+    await world.drained()
+    assert (keys_in(world, "a"), keys_in(world, "b"), world.fate(receipt)) == (
+        [0],
+        [1],
+        "delivered",
+    )
+
+
+@pytest.mark.parametrize(("trouble", "home"), [(refusal(Code.QUOTA), "b"), (LOST_REPLY, "a")])
+@simulated
+async def test_a_pending_write_follows_its_alias_unless_it_may_have_landed(world, trouble, home):
+    await with_a_cached_alias(world)
+    on_writes(world, trouble)
+    await world.upsert("nick", row(1))
+    await asyncio.sleep(1)
+    point(world, "nick", "b")
+    heal(world)
+    await world.drained()
+    assert [name for name in "ab" if 1 in keys_in(world, name)] == [home]
+
+
+@simulated
+async def test_a_write_that_follows_its_alias_never_replaces_a_later_one_there(world):
+    await with_a_cached_alias(world)
+    await world.queue.commands.pause("a", True)
+    older = await world.upsert("nick", row(1, x=1), row(2, x=1))
+    await world.upsert("b", row(1, x=2))
+    await asyncio.sleep(1)
+    point(world, "nick", "b")
+    await world.queue.commands.pause("a", False)
+    assert await world.queue.commands.wait(older.lane, older.seq, 10) == ("delivered", None)
+    assert (world.rows("b"), world.state.dead) == ([row(1, x=2), row(2, x=1)], 0)
+
+
+@simulated
+async def test_writes_under_two_names_share_a_request(world):
+    await with_a_cached_alias(world)
+    await outage(world)
+    for key in range(1, 21):
+        await world.upsert("nick" if key % 2 else "a", row(key))
+    assert status_of(world.queue)["collections"]["a"]["pending"] == 20
+    world.milvus.start()
+    await world.drained()
+    assert [world.milvus.keys(call) for call in world.milvus.writes] == [[0], [*range(1, 21)]]
+
+
+@simulated
+async def test_a_read_of_the_new_collection_sees_a_write_through_the_moved_alias(world):
+    await with_a_cached_alias(world)
+    await world.queue.commands.pause(None, True)
+    point(world, "nick", "b")
+    await world.upsert("nick", row(1))
+    assert (await world.query("b", "id == 1"), await world.query("a", "id == 1")) == ([row(1)], [])
+
+
+@simulated
+async def test_many_who_need_a_schema_share_one_lookup(world):
+    world.create("new")
+    before = len(world.milvus.calls)
+    world.milvus.trouble = lambda call: Trouble(0.1)
+    await asyncio.gather(*(world.upsert("new", row(key)) for key in range(8)))
+    assert [call.method for call in world.milvus.calls[before:]].count("DescribeCollection") == 1
+
+
+@pytest.mark.parametrize("clock_error_s", [-3600, 3600])
+@simulated
+async def test_old_and_new_writes_are_told_apart_though_the_clocks_differ(world, clock_error_s):
+    world.clock_error_s = clock_error_s
+    await outage(world)
+    old = await world.upsert("a", row(1))
+    await asyncio.sleep(5)
+    world.model.drop("a")
+    world.create("a")
+    await asyncio.sleep(5)
+    new = await world.upsert("a", row(2))
+    world.milvus.start()
+    await world.drained()
+    assert (world.fate(old), world.fate(new), keys_in(world, "a")) == ("dead", "delivered", [2])
+
+
+@simulated
+async def test_a_write_waits_out_a_change_of_its_alias_that_went_unanswered(world):
+    await with_a_cached_alias(world)
+    world.milvus.trouble = lambda call: Trouble(20) if call.method == "AlterAlias" else None
+    change = world.call("AlterAlias", alias="nick", collection_name="b", timeout_s=1)
+    await asyncio.gather(change, return_exceptions=True)
+    await asyncio.sleep(15)
+    await world.upsert("nick", row(1))
+    await world.drained()
+    assert keys_in(world, "b") == [1]
+
+
+@pytest.mark.parametrize("moved", [False, True])
+@simulated
+async def test_a_mirror_has_the_writes_made_through_an_alias_across_a_crash(world, tmp_path, moved):
+    world.disk.directory = tmp_path
+    world.settings = replace(world.settings, mirror=Mirror(Patterns(["b"])))
+    point(world, "nick", "a" if moved else "b")
+    world.restart()
+    await asyncio.sleep(1)
+    await world.queue.commands.pause("nick", True)
+    await world.upsert("nick", row(1))
+    await asyncio.sleep(70)  # the mirror saves its position
+    point(world, "nick", "b")
+    await world.queue.commands.pause(None, False)
+    await world.until(lambda: not world.state.pending, every_s=0.001)
+    world.restart()
+    await asyncio.sleep(2)
+    await outage(world)
+    found = await world.query("b", "id > 0")
+    assert isinstance(found, Mirrored) and found == [row(1)]
+
+
+@pytest.mark.parametrize("were_cached", [False, True])
+@simulated
+async def test_collections_that_milvus_lacks_delay_no_other_and_cost_little(world, were_cached):
+    names = [f"a{number:03}" for number in range(400)]
+    for name in names if were_cached else ():
+        world.create(name)
+        await world.queue.refresher.look_up(name)
+        world.model.drop(name)
+    await outage(world)
+    for name in (*names, "b"):
+        await world.upsert(name, row(1))
+    world.milvus.trouble = lambda call: Trouble(0.05)
+    world.milvus.start()
+    await world.until(lambda: world.queue.link.up)
+    await world.until(lambda: world.rows("b"), within_s=1)  # all of them would take 2.5 s
+
+    await asyncio.sleep(60)
+    before = len(world.milvus.calls)
+    await asyncio.sleep(100)
+    described = [c for c in world.milvus.calls[before:] if c.method == "DescribeCollection"]
+    assert len(described) < 400 and len(status_of(world.queue)["problems"]) == 6
+    world.create(names[7])
+    await world.until(lambda: world.rows(names[7]) or world.state.dead, within_s=35)
+
+
+def test_status_sums_up_many_stuck_collections(standin, daemons):
+    standin.stop()
+    daemon = daemons(standin)
+    queue = daemon.client()
+    for number in range(60):
+        queue.upsert(f"gone{number}", memory("a"))
+    standin.start()
+    wait_until(lambda: "55 more collections" in str(daemon.status()["problems"]), 20)
+    shown = daemon.cli("status").stdout
+    assert len(shown.splitlines()) < 45 and "and 48 more" in shown
