@@ -138,8 +138,11 @@ class Tail:
     @property
     def displaced(self) -> bool:
         """Whether the file was removed, moved, replaced or truncated."""
-        found = files.still_named(self.path, self._opened)
-        return found is None or found.st_size < self._size
+        return not files.still_named(self.path, self._opened) or self.is_cut_short
+
+    @property
+    def is_cut_short(self) -> bool:
+        return os.lseek(self._file.fileno(), 0, os.SEEK_END) < self._size
 
     def close(self) -> None:
         self._file.close()

@@ -29,7 +29,8 @@ class LiveSegment(Segment):
 
     def __init__(self, path: Path, *, draft: bool = False, sync: bool = True) -> None:
         super().__init__(path)
-        self._sync = sync
+        self._sync, self._directory = sync, os.fsencode(path.parent)
+        self._names_checked: tuple[int, int] | None = None
         self._draft = files.draft_of(path) if draft else None
         self._file = files.open_private(self._draft or path)
         self._tail: Tail | None = None
@@ -148,9 +149,26 @@ class LiveSegment(Segment):
     @property
     def displaced(self) -> Path | None:
         """Its file or its tail, if that was removed, moved or replaced."""
-        if not files.still_named(self.path, self._opened):
-            return self.path
-        return self._tail.path if self._tail and self._tail.displaced else None
+        tail, names = self._tail, self._names_version()
+        if names is None or names != self._names_checked:
+            if not files.still_named(self.path, self._opened):
+                return self.path
+            if tail and tail.displaced:
+                return tail.path
+            self._names_checked = names
+        return tail.path if tail and tail.is_cut_short else None
+
+    def _names_version(self) -> tuple[int, int] | None:
+        """Differs after any change to the names in the segment's directory.
+
+        Asking for the tail's own status after each commit would make the kernel give its next
+        write a new timestamp, which slows the sync by half.
+        """
+        try:
+            found = os.stat(self._directory)  # noqa: PTH116 - a Path costs more than the call
+        except OSError:
+            return None
+        return found.st_ino, found.st_ctime_ns
 
     def recover(self) -> None:
         """After a failed commit, or when displaced: get every commit into LMDB, under its name."""

@@ -13,9 +13,12 @@ def write(lane="a", rows=1, session=None, call=0):
 def after(*heads):
     """Records count from 1."""
     state = State()
-    for seq, head in enumerate(heads, 1):
-        state.apply(seq, head)
+    assert not state.apply(1, heads)
     return state
+
+
+def stored(head):
+    return head if isinstance(head, tuple) else records.plain(head)
 
 
 def refusing(seq, rows=None, lane="a"):
@@ -135,8 +138,7 @@ def test_a_checkpoint_holds_the_whole_state():
     ],
     ids=repr,
 )
-def test_a_malformed_head_raises_and_queues_nothing(head):
+def test_a_malformed_head_is_reported_and_queues_nothing(head):
     state = State()
-    with pytest.raises((LookupError, TypeError, ValueError, OverflowError)):
-        state.apply(1, *records.parse([records.plain(head)]))
+    assert state.apply(1, records.parse([stored(head)])) == [1]
     assert (state.pending, list(state.needed(before=9))) == (0, [])

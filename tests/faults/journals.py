@@ -25,5 +25,7 @@ def make_journal(daemon, *segments):
             if number:
                 ledger.roll()
             for head, body in entries:
-                commit = journal.append([(records.plain(head), body)])
+                commit = journal.append(
+                    [(head if type(head) is tuple else records.plain(head), body)]
+                )
                 ledger.apply(commit, on_loss=lambda gap: None)

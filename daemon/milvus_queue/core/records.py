@@ -173,13 +173,19 @@ WriteRecord: TypeAlias = Record[WriteHead]
 AnyRecord: TypeAlias = Record[Head | None]
 """Its head is None if that is malformed: a repair gave it up, and it means nothing."""
 
-_HEADS, _RAW = list[Head], (bytes,)
+_RAW = (bytes,)
+
+
+class _Heads(msgspec.Struct, array_like=True, gc=False):
+    """msgspec keeps its plan for a Struct, and would make one for a bare list at every call."""
+
+    heads: list[Head]
 
 
 def parse(stored: Sequence[Any]) -> Sequence[Head | None]:
     """Heads as the journal gives them. A malformed one becomes None."""
     try:
-        return msgspec.convert(stored, _HEADS, builtin_types=_RAW)
+        return msgspec.convert((stored,), _Heads, builtin_types=_RAW).heads
     except msgspec.ValidationError:
         return [parse([one])[0] for one in stored] if len(stored) > 1 else [None]
 
@@ -191,7 +197,7 @@ def typed(stored: tuple[int, float, Any, bytes | None]) -> AnyRecord:
 
 def plain(head: Head) -> Any:
     """A head as the journal takes it."""
-    return msgspec.to_builtins(head, builtin_types=_RAW)
+    return head.__struct_config__.tag, *msgspec.structs.astuple(head)
 
 
 def is_write(record: object) -> TypeGuard[WriteRecord]:

@@ -4,7 +4,7 @@ import sys
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -106,9 +106,15 @@ class State:
         """Tell `observer` of the writes that settle from now on. It must not change the state."""
         self._observers.append(observer)
 
-    def apply(self, seq: int, head: records.Head | None) -> None:
-        """Raises LookupError, TypeError, ValueError or OverflowError on a malformed head."""
-        self._appliers[type(head)](seq, head)
+    def apply(self, first: int, heads: Iterable[records.Head | None]) -> list[int]:
+        """Apply consecutive records. Returns the sequence numbers of any that are malformed."""
+        appliers, malformed = self._appliers, []
+        for seq, head in enumerate(heads, first):
+            try:
+                appliers[type(head)](seq, head)
+            except (LookupError, OverflowError):  # no head at all, or a number out of range
+                malformed.append(seq)
+        return malformed
 
     def _queued(self, seq: int, head: records.Queued) -> None:
         name, rows = head.lane, head.rows

@@ -15,6 +15,8 @@ from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.store.ledger import Ledger
 
+_PUT_A_NAME_IN_USE = (records.Queued, records.Through, records.Pause)
+
 
 class Resolved(NamedTuple):
     collection: Collection
@@ -75,7 +77,7 @@ class Names:
 
     def _committed(self, first: int, heads: Sequence[records.Head | None]) -> None:
         for head in heads:
-            if isinstance(head, records.WriteHead | records.Pause) and head.lane:
+            if isinstance(head, _PUT_A_NAME_IN_USE) and head.lane:
                 self._note(head.lane)
             elif isinstance(head, records.End) and head.unsent:  # writes may be back in an alias
                 for name in self._catalog.names_of(head.lane):

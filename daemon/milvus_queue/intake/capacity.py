@@ -1,8 +1,8 @@
 """Whether the queue has room for another write, in rows and on disk."""
 
+import asyncio
 from math import inf
 
-from milvus_queue.concurrency.signals import now
 from milvus_queue.core.errors import QueueFull
 from milvus_queue.core.settings import Live
 from milvus_queue.delivery.advice import Advice, Problem
@@ -14,6 +14,7 @@ _MEASURE_EVERY_S = 0.05  # in between, the free space is counted down, which spa
 class Capacity:
     def __init__(self, ledger: Ledger, advice: Advice, live: Live) -> None:
         self._ledger, self._advice, self._live = ledger, advice, live
+        self._now = asyncio.get_running_loop().time
         self._free_bytes, self._measured_at = 0, -inf
         self._rows = self._bytes = 0  # of writes that are on their way into the journal
 
@@ -39,10 +40,10 @@ class Capacity:
 
     def _shortage(self, wanted: int) -> Problem | None:
         """An estimate is enough to let a write in, but never to refuse one."""
-        is_recent = now() < self._measured_at + _MEASURE_EVERY_S
+        is_recent = self._now() < self._measured_at + _MEASURE_EVERY_S
         if is_recent and not self._advice.shortage(self._free_bytes, wanted):
             return None
-        self._free_bytes, self._measured_at = self._ledger.journal.free_bytes(), now()
+        self._free_bytes, self._measured_at = self._ledger.journal.free_bytes(), self._now()
         return self._advice.shortage(self._free_bytes, wanted)
 
     def give_back(self, rows: int, size: int) -> None:

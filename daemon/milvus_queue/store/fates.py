@@ -8,7 +8,6 @@ Memory follows the backlog and the failures, not the history.
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from milvus_queue.core import records
@@ -76,9 +75,7 @@ class Fates:
                 pass
             case _:
                 self._note(record, head)
-                # A malformed head was given up by a repair, and means nothing here either.
-                with suppress(LookupError, TypeError, ValueError, OverflowError):
-                    self._state.apply(record.seq, head)
+                self._state.apply(record.seq, [head])
 
     def _note(self, record: AnyRecord, head: records.Head) -> None:
         if isinstance(head, records.Answer) and record.body:

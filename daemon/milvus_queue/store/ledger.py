@@ -82,12 +82,9 @@ class Ledger:
         Whoever has just appended the commit gives its `heads`, which spares parsing them.
         """
         if commit.kind == Kind.RECORDS:
-            apply, heads = self.state.apply, heads or records.parse(commit.heads)
-            for seq, head in enumerate(heads, commit.first):
-                try:
-                    apply(seq, head)
-                except _MALFORMED:
-                    (on_loss or _refuse)(Gap(seq, seq))
+            heads = heads or records.parse(commit.heads)
+            for seq in self.state.apply(commit.first, heads):
+                (on_loss or _refuse)(Gap(seq, seq))
         self.last = commit.end - 1
         if tag != DISCARD:
             for effect in self.effects:

@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import TypeVar
@@ -172,8 +171,7 @@ class Follower:
         ):
             self._start_from_here("an alias was moved here with writes pending")
         else:
-            with suppress(LookupError, TypeError, ValueError, OverflowError):  # a malformed head
-                state.apply(record.seq, head)
+            state.apply(record.seq, [head])
 
     def _waits_for(self, seq: int) -> bool:
         """Whether nothing from this record on can have settled."""
