@@ -1,4 +1,4 @@
-"""A bad write is refused at the door, by row, field and rule, and nothing of it is recorded."""
+"""A bad write is refused at once, by row, field and rule, and nothing of it is recorded."""
 
 import math
 from functools import reduce

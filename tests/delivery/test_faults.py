@@ -166,7 +166,7 @@ async def test_a_refused_listing_of_partitions_does_not_make_a_write_dead(world)
 
 @pytest.mark.parametrize("code", [Code.INVALID, Code.UNTYPED])
 @simulated
-async def test_only_the_refused_row_is_parked_with_its_reason(world, code):
+async def test_only_the_refused_row_is_dead_with_its_reason(world, code):
     refuse_bad_rows(world, code)
     async with one_run(world):
         receipts = [await world.upsert("a", row(k, text=BAD * (k == 2))) for k in (1, 2, 3)]
@@ -206,7 +206,7 @@ UNEXPLAINED = [Code.UNTYPED, Code.INTERNAL, 1001, 2000, 2400, 31337]
 
 @pytest.mark.parametrize("code", UNEXPLAINED)
 @simulated
-async def test_time_alone_never_parks_a_row(world, code):
+async def test_time_alone_never_makes_a_row_dead(world, code):
     """As when an embedding provider is down: rows fail, while reads and deletes work."""
     world.milvus.trouble = lambda call: call.method == "Upsert" and refusal(code)
     receipt = await world.upsert("a", row(1))
@@ -217,14 +217,16 @@ async def test_time_alone_never_parks_a_row(world, code):
     assert world.fate(receipt) == "delivered"
 
 
-@pytest.mark.parametrize("behind_a_barrier", [False, True])
+@pytest.mark.parametrize("behind_a_filter_delete", [False, True])
 @pytest.mark.parametrize("code", UNEXPLAINED)
 @simulated
-async def test_a_good_row_behind_a_bad_one_lands_within_ten_seconds(world, code, behind_a_barrier):
+async def test_a_good_row_behind_a_bad_one_lands_within_ten_seconds(
+    world, code, behind_a_filter_delete
+):
     refuse_bad_rows(world, code)
     bad = await world.upsert("a", row(1, text=BAD))
     await asyncio.sleep(MINUTE)
-    if behind_a_barrier:
+    if behind_a_filter_delete:
         await world.delete_where("a", "x == 0")
     await world.upsert("a", row(2))
     await world.drained(within_s=10)
@@ -232,7 +234,7 @@ async def test_a_good_row_behind_a_bad_one_lands_within_ten_seconds(world, code,
 
 
 @simulated
-async def test_a_control_never_makes_an_earlier_filter_delete_another_partitions_row(world):
+async def test_a_canary_never_makes_an_earlier_filter_delete_another_partitions_row(world):
     world.create("split", partitions=["p"])
     await world.upsert("split", row(2, x=0))
     await world.drained()

@@ -270,7 +270,7 @@ async def test_lanes_that_are_waited_on_do_not_starve_one_that_is_not(world):
         world.create(name)
     await world.upsert("a", row(1), row(2))
     await world.delete("a", 2)
-    for x in range(10, 15):  # each barrier takes a pass of its own
+    for x in range(10, 15):  # each filter delete takes a pass of its own
         last = await world.write("a", Op.FILTER_DELETE, [f"x == {x}"])
     busy = [asyncio.create_task(write_and_wait(name)) for name in names]
 

@@ -1,4 +1,4 @@
-"""A write that Milvus will never take is refused or parked, and holds up no other."""
+"""A write that Milvus will never take is refused or dead, and holds up no other."""
 
 from contextlib import suppress
 
@@ -28,7 +28,7 @@ def test_json_that_is_no_object_is_never_left_pending(full, site, name):
     assert [row["id"] for row in full.rows(name)] == ["after", "before", "first"]
 
 
-def test_a_bad_row_for_a_collection_never_seen_is_parked_alone(full, site, name):
+def test_a_bad_row_for_a_collection_never_seen_is_dead_alone(full, site, name):
     with site.outage():
         full.create(name)
         bad = site.queue.upsert(name, memory("bad", vector=[1.0]))
@@ -52,7 +52,7 @@ def test_a_wrongly_typed_filter_is_refused(full, sites, name):
     assert site.daemon.status()["dead"] == 0
 
 
-def test_bad_filters_taken_in_an_outage_are_parked_promptly(full, site, name):
+def test_bad_filters_taken_in_an_outage_are_dead_promptly(full, site, name):
     with site.outage():
         # The daemon has not seen this schema, so it cannot judge the types.
         full.create(name, numbered_schema())

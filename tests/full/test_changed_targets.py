@@ -112,7 +112,7 @@ def test_a_collection_released_while_the_daemon_was_stopped_stays_released(full,
     assert full.admin.get_load_state(name)["state"].name == "NotLoad"
 
 
-def test_a_filter_delete_waits_for_a_released_collection_and_is_not_parked(full, site, name):
+def test_a_filter_delete_waits_for_a_released_collection_and_is_not_dead(full, site, name):
     known(site, full, name)
     with site.outage():
         receipts = [site.queue.delete(name, filter="x == 0"), site.queue.upsert(name, numbered(1))]

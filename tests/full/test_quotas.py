@@ -1,4 +1,4 @@
-"""Milvus's own limits slow a collection down, and park nothing."""
+"""Milvus's own limits slow a collection down, and make no dead letter."""
 
 import time
 

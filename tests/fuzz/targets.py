@@ -35,7 +35,7 @@ def frames(data):
 
 
 def items(data):
-    """Rows are refused at the door, or else can be read back from the journal."""
+    """Rows are refused at once, or else can be read back from the journal."""
     try:
         found = ops.unpack_items(data)
     except InvalidWrite:

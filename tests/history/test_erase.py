@@ -282,12 +282,12 @@ def test_versions_that_the_filter_cannot_judge_are_reported(shared, name, ada):
     assert erase(shared, name, "--filter", 'user != "bob"', code=1)["undecided"] == 1
 
 
-@pytest.mark.parametrize("attended", [True, False])
+@pytest.mark.parametrize("by_port", [True, False])
 @pytest.mark.parametrize("by", ["--ids", "--filter"])
-def test_rows_whose_ids_milvus_made_are_erased(shared, name, ada, attended, by):
+def test_rows_whose_ids_milvus_made_are_erased(shared, name, ada, by_port, by):
     shared.milvus.create(name, numbered_schema(auto_id=True, enable_dynamic_field=True))
     rows = [{"vector": ada.vector, "x": 1, "user": ada.user}, {"vector": vector(1), "x": 2}]
-    (shared.daemon.milvus_client() if attended else shared.queue).insert(name, rows)
+    (shared.daemon.milvus_client() if by_port else shared.queue).insert(name, rows)
     shared.queue.flush()
     hers, his = sorted(shared.milvus.rows(name), key=lambda row: row["x"])
     assert erase(shared, name, by, hers["id"] if by == "--ids" else ada.filter)["versions"] == 1

@@ -1,4 +1,4 @@
-"""The door takes the times and shapes that Milvus parses, and no others.
+"""Validation takes the times and shapes that Milvus parses, and no others.
 
 The times follow the layouts of Milvus's `ParseTimeTz`; the shapes, the grammar of well-known text.
 """

@@ -1,6 +1,6 @@
-"""Whatever the door accepts, the sender can encode, and the model of Milvus takes.
+"""Whatever is valid can be encoded, and the model of Milvus takes.
 
-Seeded random writes, of every op, option and field type, go from the door's checks through the
+Seeded random writes, of every op, option and field type, go from validation through the
 journal's encoding to a request. About half are spoilt on purpose, with a value of another type.
 """
 
@@ -148,7 +148,7 @@ def depends_on_stored_rows(write, reason):
 
 
 @pytest.mark.parametrize("schemas", [120, pytest.param(5000, marks=pytest.mark.soak)])
-def test_whatever_the_door_accepts_can_be_sent(schemas):
+def test_whatever_is_valid_can_be_sent(schemas):
     seen = Counter()
     for seed in range(schemas):
         chance, model = random.Random(seed), Model()

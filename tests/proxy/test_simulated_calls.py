@@ -112,7 +112,7 @@ async def test_a_delete_by_filter_gives_its_count_and_is_journaled_only_in_an_ou
 
 
 @simulated
-async def test_an_attended_write_that_milvus_refuses_leaves_nothing_pending_or_dead(world):
+async def test_a_write_through_that_milvus_refuses_leaves_nothing_pending_or_dead(world):
     on_writes(world, refusal(Code.INVALID))
     assert (await delete(world, "id > 1")).status.code == Code.INVALID
     assert (world.state.pending, world.state.dead, world.state.lanes) == (0, 0, {})

@@ -163,7 +163,9 @@ def test_an_old_password_stops_working_even_if_it_is_the_daemons(guarded, sites,
     assert ids(guarded.rows(name)) == [0, 1]
 
 
-def test_what_the_daemon_cannot_deliver_is_attended_and_status_names_it(guarded, sites, name):
+def test_what_the_daemon_cannot_deliver_is_written_through_and_status_names_it(
+    guarded, sites, name
+):
     ann = account(guarded, name, "Insert", *READING)
     site = sites(ann.token)
     client = site.port.client(token=ann.token)

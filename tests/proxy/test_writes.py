@@ -1,4 +1,4 @@
-"""What is journaled, what is forwarded, and what is refused at the door."""
+"""What is journaled, what is forwarded, and what is refused at once."""
 
 import grpc
 import pytest
@@ -75,7 +75,7 @@ DAMAGE = {
 }
 
 
-def test_a_bad_write_gets_milvus_own_refusal_or_in_an_outage_the_doors(rig, name):
+def test_a_bad_write_gets_milvus_own_refusal_or_in_an_outage_the_daemons(rig, name):
     rig.port.create(name)
     port, direct, before = rig.port.raw(), rig.milvus.raw(), rig.accepted()
     requests = {what: upsert_request(name, memories_schema(), ROWS) for what in DAMAGE}

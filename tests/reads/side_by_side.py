@@ -1,6 +1,6 @@
 """Two collections on one server that take the same random writes: one through the queue.
 
-Whatever the queue answers for its twin must be what the server answers for the other.
+Whatever the queue answers for one must be what the server answers for the other.
 """
 
 import random
@@ -19,7 +19,7 @@ USERS = ["ann", "bob", "o'neil", 'say "hi"', "茶"]
 OUTPUTS = [["*"], ["*"], ["text"], ["vector", "meta"], ["mood", "n"], []]
 
 
-class Twins:
+class Pair:
     def __init__(self, milvus, name, seed, *, metric, text_keys, partitions):
         self.milvus, self.name, self.direct = milvus, name, f"{name}_direct"
         self.dice, self.metric = random.Random(seed), metric
@@ -43,15 +43,15 @@ class Twins:
             fields.append(FieldSchema("maybe", DataType.VARCHAR, max_length=9, nullable=True))
             fields.append(FieldSchema("usually", DataType.INT64, default_value=42))
         admin = milvus.admin
-        for twin in (name, self.direct):
+        for either in (name, self.direct):
             admin.create_collection(
-                twin, schema=CollectionSchema(fields, enable_dynamic_field=True)
+                either, schema=CollectionSchema(fields, enable_dynamic_field=True)
             )
             index = admin.prepare_index_params("vector", index_type="FLAT", metric_type=metric)
-            admin.create_index(twin, index, sync=False)
+            admin.create_index(either, index, sync=False)
             for partition in self.partitions[1:]:
-                admin.create_partition(twin, partition)
-            admin.load_collection(twin)
+                admin.create_partition(either, partition)
+            admin.load_collection(either)
 
     # Writes
 
@@ -83,9 +83,9 @@ class Twins:
     def write_as_another_host(self):
         keys, partition = self.some_keys(20)
         rows, gone = [*map(self.row, keys)], self.dice.sample(self.keys, 3)
-        for twin in (self.name, self.direct):
-            self.put_directly(twin, rows, partition)
-            self.milvus.admin.delete(twin, filter=self.key_filter(gone))
+        for either in (self.name, self.direct):
+            self.put_directly(either, rows, partition)
+            self.milvus.admin.delete(either, filter=self.key_filter(gone))
 
     def write(self, queue, port):
         dice, admin = self.dice, self.milvus.admin

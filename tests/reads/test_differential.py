@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.reads.side_by_side import Twins
+from tests.reads.side_by_side import Pair
 
 SHAPES = [
     {"metric": "COSINE", "text_keys": True, "partitions": False},
@@ -15,23 +15,23 @@ READS = 30
 
 
 def run_story(milvus, name, rigs, seed, rounds):
-    twins = Twins(milvus, name, seed, **SHAPES[seed % len(SHAPES)])
+    pair = Pair(milvus, name, seed, **SHAPES[seed % len(SHAPES)])
     for _ in range(4):
-        twins.write_as_another_host()
+        pair.write_as_another_host()
     rig = rigs(milvus, [name], mirror={"refresh": "0.3s"}, drain={"timeout": "2s"})
 
     def write(count):
         for _ in range(count):
-            twins.write(rig.queue, rig.port)
+            pair.write(rig.queue, rig.port)
 
     def compare():
-        assert twins.compare(rig.queue, rig.port, READS) > READS * 0.6
+        assert pair.compare(rig.queue, rig.port, READS) > READS * 0.6
 
     for _ in range(rounds):
         # Slow replies stretch the filling or refreshing, so that writes and a kill fall inside it.
         rig.proxy.delay(0.02)
         write(8)
-        time.sleep(twins.dice.random() * 0.2)
+        time.sleep(pair.dice.random() * 0.2)
         rig.restart()
         write(8)
         rig.proxy.heal()
@@ -54,7 +54,7 @@ def run_story(milvus, name, rigs, seed, rounds):
 
         rig.recover()
         rig.daemon.wait_drained()
-        twins.write_as_another_host()
+        pair.write_as_another_host()
         milvus.rows(name)
         rig.await_refresh(name)
         rig.outage()

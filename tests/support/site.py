@@ -57,7 +57,7 @@ class Site:
         self.queue.flush()
 
     def refused_through_the_port(self, name, row):
-        """An attended write: it is in the journal, and its caller gets Milvus's refusal."""
+        """A write-through: it is in the journal, and its caller gets Milvus's refusal."""
         with pytest.raises(MilvusException):
             self.daemon.milvus_client().upsert(name, row)
 

@@ -29,7 +29,7 @@ class Op(IntEnum):
     PARTIAL_UPSERT = 3  # inserts on an unknown key, if the row is complete
     DELETE = 4
     FILTER_DELETE = 5
-    # These are only ever attended, and have no items.
+    # These are only ever written through, and have no items.
     TRUNCATE = 6  # of the collection or, if the write names one, of a partition or a namespace
     DROP = 7
     UNKNOWN = 8  # a write that the daemon cannot read, so any row may have changed
@@ -64,7 +64,7 @@ def split_lane(lane: str) -> tuple[str, str]:
 
 
 class Request(NamedTuple):
-    """A write at the door, less its items: rows, keys, or one filter."""
+    """A write as its caller asks for it, less its items: rows, keys, or one filter."""
 
     database: str
     collection: str

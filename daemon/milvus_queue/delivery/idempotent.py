@@ -37,7 +37,7 @@ class IdempotentDelivery:
         self._blame = Blame(self._run, self._begin, self._reader, self._target, self._chance)
         self._failed_alone: list[tuple[Action, Fault]] = []
         self._failures_in_a_row = 0
-        self._parked: dict[int, tuple[list[int], str]] = {}
+        self._dead_rows: dict[int, tuple[list[int], str]] = {}
 
     async def send(self) -> list[Refusal]:
         """Returns the rows that will never be delivered."""
@@ -48,8 +48,8 @@ class IdempotentDelivery:
             if run.filter_delete
             else self._send_fold()
         )
-        parked = [Refusal(seq, sorted(rows), why) for seq, (rows, why) in self._parked.items()]
-        return run.refusals + parked
+        dead = [Refusal(seq, sorted(rows), why) for seq, (rows, why) in self._dead_rows.items()]
+        return run.refusals + dead
 
     async def _send_filter_delete(self, seq: int, write: Write) -> None:
         collection = self._target.collection
@@ -60,7 +60,7 @@ class IdempotentDelivery:
             return await self._guarded(self._target.write(call), len(write.items[0]))
 
         if (fault := await attempt()) and await self._blame.is_at_fault(suspect, attempt, fault):
-            self._park(suspect.origins[0], fault)
+            self._mark_dead(suspect.origins[0], fault)
 
     async def _send_fold(self) -> None:
         progress, declared = self._progress, self._target.collection.schema.input_names
@@ -123,7 +123,7 @@ class IdempotentDelivery:
                 self._failures_in_a_row = 0
 
     async def _judge(self, action: Action, fault: Fault) -> None:
-        """One key failed alone. Send its writes apart, in order, and park only the bad ones."""
+        """One key failed alone. Send its writes apart, in order, to find the bad ones."""
         origins = action.origins
         if len(origins) > 1:
             for half in (origins[: len(origins) // 2], origins[len(origins) // 2 :]):
@@ -131,8 +131,8 @@ class IdempotentDelivery:
                 if again := await self._try([part]):
                     await self._judge(part, again)
         elif await self._blame.is_at_fault(action, partial(self._try, [action]), fault):
-            self._park(origins[0], fault)
+            self._mark_dead(origins[0], fault)
 
-    def _park(self, origin: Origin, fault: Fault) -> None:
+    def _mark_dead(self, origin: Origin, fault: Fault) -> None:
         seq, place = origin
-        self._parked.setdefault(seq, ([], fault.reason))[0].append(place)
+        self._dead_rows.setdefault(seq, ([], fault.reason))[0].append(place)

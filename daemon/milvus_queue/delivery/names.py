@@ -1,4 +1,4 @@
-"""Which names are one collection, by Milvus's own word.
+"""Which names are one collection, according to Milvus itself.
 
 A write keeps the name that its caller gave. The catalog's idea of an alias only picks the sender
 that will look at the write, and anyone can move the alias meanwhile. So whoever is about to act on

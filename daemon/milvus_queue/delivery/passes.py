@@ -72,7 +72,7 @@ class Passes:
         except (QueueError, Damaged, OSError) as error:
             fault = Fault(Outcome.NOT_NOW, f"{error}{_REPAIR * isinstance(error, Damaged)}")
         except Exception as error:
-            # A malformed write is the likeliest cause, and a recheck will find and park that.
+            # A malformed write is the likeliest cause, and a recheck makes a dead letter of that.
             if not progress.recheck:
                 log.exception("a pass failed on a fault in the daemon", collection=sender.lane)
             progress.recheck = True
@@ -259,7 +259,7 @@ class Passes:
             progress.ends_at = run.seqs[-1] if progress.landed and not progress.recheck else inf
             await self._in_flight.keep(sender, run.rows, fault, unsent=not target.may_have_written)
             raise
-        except InvalidWrite as error:  # a record went bad mid-pass; the next pass will park it
+        except InvalidWrite as error:  # a record went bad mid-pass; the next pass will find it
             await self._in_flight.keep(sender, run.rows)
             raise Fault(Outcome.NOT_NOW, str(error)) from None
         coalesced = 0 if run.filter_delete else run.folded_rows - len(run.fold.actions)

@@ -172,7 +172,7 @@ class RunReader:
         return self._existing[collection_id]
 
     async def _list_partitions(self, write: Write) -> None:
-        """Only Milvus's own word that a partition is missing may make a write dead."""
+        """A write is dead for a missing partition only if Milvus, and not the cache, says so."""
         if write.partition not in ("", DEFAULT_PARTITION) and not self._partitions_listed:
             request = self.collection.request("ShowPartitions")
             shown = await self._link.call("ShowPartitions", request, self._link.timeout_s)

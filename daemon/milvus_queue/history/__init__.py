@@ -1,1 +1,1 @@
-"""Questions to the journal's history, asked from outside the daemon."""
+"""trace, erase, audit, reinject and export: working with the history, from outside the daemon."""

@@ -28,14 +28,14 @@ class Finder:
             lambda segment: not segment.seal() or files.holds_any(segment.path, [self._in_row])
         )
         self._unsettled: list[WriteRecord] = []
-        for record in history.records(sieve=self._sieve):
+        for record in history.records(selector=self._select):
             if record is not None:
                 self._see(record)
         for seq in self.answers.keys() - {record[0] for record in self.found}:
             self.found += [r for r in history.records(seq, seq + 1) if is_write(r)]
         self.found.sort(key=lambda record: record[0])
 
-    def _sieve(self, segment: Segment, commit: Commit) -> Iterator[AnyRecord]:
+    def _select(self, segment: Segment, commit: Commit) -> Iterator[AnyRecord]:
         rows_here = self._has_rows(segment)
         for place, head in enumerate(records.parse(commit.heads)):
             if isinstance(head, records.WriteHead):

@@ -18,7 +18,7 @@ _RETRY_S = 0.2
 _IDLE_ROUNDS = 25  # a daemon that is starting or stopping has the lock, and does not answer
 _LOCKED_READ_BYTES = 4 << 20
 
-Sieve = Callable[[Segment, Commit], Iterable[AnyRecord]]
+Selector = Callable[[Segment, Commit], Iterable[AnyRecord]]
 """Picks the records of a commit that are worth reading from disk.
 
 It only saves work: the records that the daemon hands over from the live segment all come whole.
@@ -33,15 +33,15 @@ class DaemonCalls(Protocol):
     def ask(self, name: str, *, wait_s: float | None = None, **arguments: Any) -> Any: ...
 
 
-def bodies_where(wanted: Callable[[AnyRecord], bool]) -> Sieve:
+def bodies_where(wanted: Callable[[AnyRecord], bool]) -> Selector:
     """Every record, with an empty body unless it is `wanted`, which sees it without one."""
 
-    def sieve(segment: Segment, commit: Commit) -> Iterator[AnyRecord]:
+    def select(segment: Segment, commit: Commit) -> Iterator[AnyRecord]:
         for place, head in enumerate(parse(commit.heads)):
             record = Record(commit.first + place, commit.time_of(place), head, b"")
             yield with_body(segment, record) if wanted(record) else record
 
-    return sieve
+    return select
 
 
 def with_body(segment: Segment, record: AnyRecord) -> AnyRecord:
@@ -74,7 +74,7 @@ class History:
         self.first = self.shelf.segments[0].first if self.shelf.segments else 1
         self.pruned = Gap(1, self.first - 1) if self.first > 1 else None  # at the start
         self.end = self.first  # how far it has been read
-        self._sieve: Sieve | None = None
+        self._selector: Selector | None = None
         self._read_to_end: tuple[int, ...] | None = None  # the live segment's files, as they were
 
     def close(self) -> None:
@@ -92,12 +92,12 @@ class History:
         self,
         start: int | None = None,
         stop: float = math.inf,
-        sieve: Sieve | None = None,
+        selector: Selector | None = None,
         *,
         follow: bool = False,
     ) -> Iterator[AnyRecord | Gap | None]:
         """From `start` up to `stop`, or to the end as it is now. None marks a wait in `follow`."""
-        self.end, self._sieve, self._read_to_end = start or self.first, sieve, None
+        self.end, self._selector, self._read_to_end = start or self.first, selector, None
         if not follow and self.directory and (position := self._daemon.position()):
             stop = min(stop, position["end"])
         idle = 0
@@ -148,8 +148,8 @@ class History:
                 one if isinstance(one, Gap) else typed(one)
                 for one in self.shelf.records_of(commit, self.end)
             )
-            if self._sieve and segment and commit.kind == Kind.RECORDS:
-                found = self._sieve(segment, commit)
+            if self._selector and segment and commit.kind == Kind.RECORDS:
+                found = self._selector(segment, commit)
             for record in found:
                 most -= weight(None if isinstance(record, Gap) else record.body)
                 yield record

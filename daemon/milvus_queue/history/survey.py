@@ -109,7 +109,7 @@ class Survey:
         self.start = start or history.first
         self.gaps = [history.pruned] if history.pruned and not start else []
         self.itemless: list[WriteRecord] = []  # truncates, drops and changes of unknown content
-        for record in history.records(self.start, sieve=bodies_where(_has_small_body)):
+        for record in history.records(self.start, selector=bodies_where(_has_small_body)):
             if record is None:
                 continue
             self.fates.see(record)

@@ -264,7 +264,7 @@ class Catalog:
         self.announce(lane)
 
     async def aliases_of(self, collection: Collection) -> set[str]:
-        """By Milvus's word, for a collection that has just been described. Raises `Fault`."""
+        """As Milvus lists them, for a collection that has just been described. Raises `Fault`."""
         if self._link.server.dialect.describes_aliases:
             return collection.aliases
         listed = await self._ask_of(collection, "ListAliases")

@@ -79,7 +79,7 @@ def check_write(collection: Collection, server: Server, write: Write) -> bool:
 
 
 def check_again(collection: Collection, server: Server, write: Write) -> None:
-    """Check a write from the journal that the door saw with another schema, or with none."""
+    """Check a write from the journal that was validated against another schema, or none."""
     check_shape(write.op, write.items)
     for name, element in write.vectors.items():
         given = any(name in row for row in write.items if type(row) is dict)

@@ -1,1 +1,1 @@
-"""Calls in Milvus's own protocol, whichever listener they came by: what each waits for, and why."""
+"""Calls in Milvus's own protocol, by gRPC or REST: what each waits for, and who answers it."""

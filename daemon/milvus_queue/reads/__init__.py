@@ -1,1 +1,1 @@
-"""Reads that see every write acknowledged before them."""
+"""Reads that see every earlier write: through Milvus, the overlay or the mirror."""

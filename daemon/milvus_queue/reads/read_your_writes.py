@@ -48,7 +48,7 @@ class ReadYourWrites:
             try:
                 await answer_within(wait_s, ask())
             except Fault as fault:
-                # After a refusal the call may go on, and gets Milvus's own word for it.
+                # After a refusal the call may go on, and gets the same refusal from Milvus.
                 is_final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
                 matters = self._names.any_alias_in_use()
                 if fault.transport or (matters and not is_final):

@@ -1,1 +1,1 @@
-"""The journal as the queue sees it: the ledger, group commit, segments, history and repair."""
+"""The journal as the queue sees it: the ledger, group commit, segments and repair."""

@@ -1,1 +1,1 @@
-"""Milvus's REST API on the port. Each request becomes the call of its gRPC twin."""
+"""Milvus's REST API on the port. Each request becomes the equivalent gRPC call."""

@@ -1,10 +1,10 @@
-"""From a REST request to the call of its gRPC twin, and from the call's reply to a response.
+"""From a REST request to the equivalent gRPC call, and from that call's reply to a response.
 
-    the request                              its twin             the response
+    the request                              its gRPC call        the response
     a v2 write or read that is understood    says all of it       the daemon's, or Milvus's own
     anything else                            holds only names     Milvus's own
 
-So a request that the daemon cannot read still waits, and holds others up, as its twin would.
+So a request that the daemon cannot read still waits, and holds others up, as the gRPC call would.
 """
 
 import base64
@@ -52,7 +52,7 @@ _NO_REST = (
 )
 
 
-class _Twin(NamedTuple):
+class _GrpcCall(NamedTuple):
     method: str
     request: Message
     spell: Callable[[Message], HttpResponse] | None = None  # None if `request` holds only names
@@ -72,24 +72,24 @@ class RestApi:
         await self._calls.admit(_call(routes.OTHER, b"", headers, deadline))
 
     async def answer(self, request: HttpRequest, deadline: float) -> HttpResponse:
-        twin = await self._twin(request, deadline)
-        call = _call_of(twin.method, twin.request, request, deadline)
-        relay = HttpRelay(self._http, request, twin.method, call.payload)
-        relay.refusal, relay.integer_keys = twin.refusal, twin.integer_keys
-        if twin.spell:
-            relay.by_grpc = partial(self._by_grpc, twin.method, call.headers)
+        rpc = await self._translate(request, deadline)
+        call = _call_of(rpc.method, rpc.request, request, deadline)
+        relay = HttpRelay(self._http, request, rpc.method, call.payload)
+        relay.refusal, relay.integer_keys = rpc.refusal, rpc.integer_keys
+        if rpc.spell:
+            relay.by_grpc = partial(self._by_grpc, rpc.method, call.headers)
         if self._link.server.dialect.has_rest:
             call.send = relay.send
-        call.opaque, call.size = not twin.spell, max(call.size, len(request.body))
+        call.opaque, call.size = not rpc.spell, max(call.size, len(request.body))
         try:
             reply = await self._calls.serve(call)
         except MilvusAway as away:
             detail = f" Last, {relay.fault.reason}." if relay.fault else ""
             raise MilvusAway(f"{away}{detail}") from None
         if not (response := relay.response_behind(reply)):
-            message = self._successful(twin.method, reply)
-            assert twin.spell, "only Milvus can serve a call that holds only names"
-            response = twin.spell(message)
+            message = self._successful(rpc.method, reply)
+            assert rpc.spell, "only Milvus can serve a call that holds only names"
+            response = rpc.spell(message)
         response.headers.extend(call.reply_headers)
         return response
 
@@ -105,10 +105,10 @@ class RestApi:
             raise RestError(fault.code, proto.status_of(message).reason)
         return message
 
-    async def _twin(self, request: HttpRequest, deadline: float) -> _Twin:
+    async def _translate(self, request: HttpRequest, deadline: float) -> _GrpcCall:
         path, _, query = request.target.partition("?")
         path, dialect = unquote(path), self._link.server.dialect
-        method = routes.TWINS.get(path, routes.OTHER)
+        method = routes.METHODS.get(path, routes.OTHER)
         form = _FORMS.get(path) if request.method == "POST" else None
         if not (dialect.has_rest or form):
             raise RestError.no_rest(f"{dialect.name} {_NO_REST} anything else")
@@ -132,7 +132,7 @@ class RestApi:
         except Unsupported as what:
             if not dialect.has_rest:
                 raise RestError.no_rest(f"{dialect.name} {_NO_REST} {what}") from None
-        return _Twin(method, routes.names_only(method, database, body), refusal=refusal)
+        return _GrpcCall(method, routes.names_only(method, database, body), refusal=refusal)
 
     async def _understand(
         self,
@@ -142,8 +142,8 @@ class RestApi:
         database: str,
         request: HttpRequest,
         deadline: float,
-    ) -> _Twin:
-        """Raises `RestError` or `Unsupported` for a request that the twin could not stand for."""
+    ) -> _GrpcCall:
+        """Raises `RestError` or `Unsupported` for a request that no gRPC call could stand for."""
         filled, name = body.fill(form), body.name("collectionName")
         require(collectionName=name)
         catalog, lane = self._catalog, lane_if_valid(database, name)
@@ -152,12 +152,12 @@ class RestApi:
             int64=request.headers.get("Accept-Type-Allow-Int64", "").lower() not in _FALSE,
         )
 
-        def translate(collection: Collection) -> _Twin:
+        def translate(collection: Collection) -> _GrpcCall:
             message = filled.request(collection, spelling)
             message.db_name, message.collection_name = database, name
             schema = collection.schema
             spell = partial(filled.response, collection=collection, spelling=spelling)
-            return _Twin(
+            return _GrpcCall(
                 method, message, spell, None, isinstance(schema.fields[schema.key].type, Integer)
             )
 

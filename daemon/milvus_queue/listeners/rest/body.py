@@ -26,11 +26,11 @@ class Form(msgspec.Struct, kw_only=True, rename=lambda name: name.replace("_", "
     collection_name: str = ""
 
     def request(self, collection: Collection, spelling: Spelling) -> Message:
-        """The twin's request. Raises `RestError`, `Unsupported`."""
+        """The equivalent gRPC request. Raises `RestError`, `Unsupported`."""
         raise NotImplementedError
 
     def response(self, reply: Message, collection: Collection, spelling: Spelling) -> HttpResponse:
-        """The twin's successful reply, as Milvus's REST handler would give it."""
+        """A successful gRPC reply, as Milvus's REST handler would give it."""
         raise NotImplementedError
 
 

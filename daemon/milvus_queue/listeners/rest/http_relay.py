@@ -1,6 +1,6 @@
 """Sending one REST request on to Milvus, when the queue says that its turn has come.
 
-The queue speaks Milvus's gRPC messages. So it is given a stub of the twin's reply, which holds the
+The queue speaks Milvus's gRPC messages. So it is given a stub of the gRPC reply, which holds the
 outcome, and the caller is given Milvus's HTTP response, byte for byte.
 """
 
@@ -41,9 +41,11 @@ class _Ids(msgspec.Struct, rename="camel"):
 
 
 class HttpRelay:
-    def __init__(self, http: HttpChannel, request: HttpRequest, method: str, twin: bytes) -> None:
-        self._http, self._request, self._method, self._twin = http, request, method, twin
-        self.by_grpc: ByGrpc | None = None  # set if the twin says all that the request says
+    def __init__(
+        self, http: HttpChannel, request: HttpRequest, method: str, payload: bytes
+    ) -> None:
+        self._http, self._request, self._method, self._payload = http, request, method, payload
+        self.by_grpc: ByGrpc | None = None  # set if the gRPC call says all that the request does
         self.refusal: RestError | None = None  # the daemon's verdict, for a Milvus with no REST
         self.integer_keys = False
         self.fault: Fault | None = None  # why the latest attempt got no response
@@ -54,35 +56,35 @@ class HttpRelay:
         """None if the reply is a real one: from the journal, the daemon's own reads, or gRPC."""
         return self._response if reply is self._stub else None
 
-    async def send(self, twin: bytes, timeout_s: float | None) -> bytes:
-        """A `Send`. `twin` may have been changed by the queue."""
-        request = self._request if twin == self._twin else self._changed(twin)
+    async def send(self, payload: bytes, timeout_s: float | None) -> bytes:
+        """A `Send`. `payload` may have been changed by the queue."""
+        request = self._request if payload == self._payload else self._changed(payload)
         if request is None and self.by_grpc:
-            return await self.by_grpc(twin, timeout_s)
+            return await self.by_grpc(payload, timeout_s)
         try:
             response = await self._http.send(request or self._request, timeout_s)
             outcome = _outcome(response)
         except NoRest as absent:
             if self.by_grpc:
-                return await self.by_grpc(twin, timeout_s)
+                return await self.by_grpc(payload, timeout_s)
             refusal = self.refusal or RestError.no_rest(str(absent))
             return self._stub_for(refusal.response(), _Outcome(replies.INVALID, str(refusal)))
         except Fault as fault:
             if self.by_grpc and fault.unapplied:
-                return await self.by_grpc(twin, timeout_s)
+                return await self.by_grpc(payload, timeout_s)
             self.fault = fault
             raise
         if response.status == HTTPStatus.NOT_FOUND:  # Milvus has had REST v2 since 2.4
             if self.by_grpc:
-                return await self.by_grpc(twin, timeout_s)
+                return await self.by_grpc(payload, timeout_s)
             response = self.refusal.response() if self.refusal else response
         return self._stub_for(response, outcome)
 
-    def _changed(self, twin: bytes) -> HttpRequest | None:
-        """The request with the twin's new consistency. None if REST cannot say what changed."""
+    def _changed(self, payload: bytes) -> HttpRequest | None:
+        """The request with the payload's new consistency. None if REST cannot say what changed."""
         if self._method not in methods.READS or not self._request.target.startswith(V2):
             return None
-        before, after = map(proto.request_type(self._method).FromString, (self._twin, twin))
+        before, after = map(proto.request_type(self._method).FromString, (self._payload, payload))
         # REST cannot name a timestamp, and only Strong is sure to cover one.
         level = b'"Bounded"' if after.consistency_level == common.Bounded else b'"Strong"'
         for field in _CONSISTENCY:

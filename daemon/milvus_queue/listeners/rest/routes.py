@@ -1,4 +1,4 @@
-"""The gRPC twin of each REST route. The twin decides what a request waits for and holds up."""
+"""The gRPC method behind each REST route. It decides what a request waits for and holds up."""
 
 from milvus_queue.listeners.rest.body import Body
 from milvus_queue.milvus import methods, proto
@@ -7,7 +7,7 @@ from milvus_queue.milvus.proto import Message
 V1, V2 = "/v1/vector/", "/v2/vectordb/"
 OTHER = "RestRequest"  # stands for a route that touches no collection, or that is new to us
 
-_V1_TWINS = {
+_V1_METHODS = {
     "collections": "ShowCollections",
     "collections/create": "CreateCollection",
     "collections/describe": "DescribeCollection",
@@ -19,7 +19,7 @@ _V1_TWINS = {
     "query": "Query",
     "search": "Search",
 }
-_V2_TWINS = {
+_V2_METHODS = {
     "entities/insert": "Insert",
     "entities/upsert": "Upsert",
     "entities/delete": "Delete",
@@ -86,10 +86,10 @@ _V2_TWINS = {
     "roles/grant_privilege_v2": "OperatePrivilegeV2",
     "roles/revoke_privilege_v2": "OperatePrivilegeV2",
 }
-TWINS = {V1 + route: twin for route, twin in _V1_TWINS.items()} | {
-    V2 + route: twin for route, twin in _V2_TWINS.items()
+METHODS = {V1 + route: method for route, method in _V1_METHODS.items()} | {
+    V2 + route: method for route, method in _V2_METHODS.items()
 }
-# Where a twin's request has one of these fields, it is filled from this key of the body.
+# Where a gRPC request has one of these fields, it is filled from this key of the body.
 _NAMES = {
     "collection_name": "collectionName",
     "partition_name": "partitionName",
@@ -102,7 +102,7 @@ _LEVELS = dict(proto.common.ConsistencyLevel.items())
 
 
 def names_only(method: str, database: str, body: Body) -> Message:
-    """The twin's request, with no more in it than the queue needs to order the call."""
+    """The gRPC request, with no more in it than the queue needs to order the call."""
     # An older pymilvus has no message for a newer method, and any with the same names will do.
     request = proto.request_type(method if method in proto.METHODS else "DropCollection")()
     given = {field: body.name(key) for field, key in _NAMES.items()} | {"db_name": database}
