@@ -34,7 +34,7 @@ from milvus_queue.proxy.changes import Changes
 from milvus_queue.proxy.forward import Forwarder
 from milvus_queue.proxy.hold import Holder
 from milvus_queue.proxy.relay import Relay
-from milvus_queue.proxy.router import Calls
+from milvus_queue.proxy.router import Router
 from milvus_queue.proxy.through import WriteThroughs
 from milvus_queue.proxy.writes import Writes
 from milvus_queue.reads.client_reads import ClientReads
@@ -82,22 +82,30 @@ class Queue:
         self.gates, target = gates, ledger.state.target
         self.refresher = refresher = Refresher(link, catalog, senders.run, target, store_catalog)
         self.advice = advice = Advice(ledger, link, senders, live)
-        self.writes = Admission("writes", live.settings)
-        self.reads = Admission("reads", live.settings)
+        self.write_admission = Admission("writes", live.settings)
+        self.read_admission = Admission("reads", live.settings)
         self.room = room = WaitingRoom()
 
         validator = Validator(link, refresher, has_token=bool(token))
         capacity = Capacity(ledger, advice, live)
         self.checks = checks = Workers("checks", int(threads))
         self.intake = intake = Intake(
-            committer, senders, gates, validator, capacity, self.writes, room, advice, checks
+            committer,
+            senders,
+            gates,
+            validator,
+            capacity,
+            self.write_admission,
+            room,
+            advice,
+            checks,
         )
 
         in_flight = InFlightLog(ledger, committer, link)
         self.dead = dead = DeadLetters(ledger, committer, link, catalog, refresher, names, gates)
-        passes = Passes(committer, senders, names, in_flight, heartbeat, dead.retry_overtaken)
+        passes = Passes(committer, senders, names, in_flight, heartbeat, dead.retry_soon)
         self.scheduler = Scheduler(senders, passes, live, heartbeat)
-        self.commands = Commands(committer, senders, names, gates, dead)
+        self.commands = Commands(committer, senders, names, gates)
 
         earlier = ReadYourWrites(link, catalog, senders, names, refresher, room, advice)
         workers = Workers("reads", _READ_THREADS * threads)
@@ -105,15 +113,26 @@ class Queue:
         self.overlay = overlay = Overlay(link, senders, snapshots, workers)
         self.latest = latest = LatestWrites(ledger, link, catalog)
         self.mirrors = mirrors = Mirrors(Upstream(ledger, link, catalog, senders, workers, live))
-        self.read_router = reads = Reads(
-            link, catalog, senders, earlier, snapshots, overlay, latest, mirrors, self.reads, advice
+        self.reads = reads = Reads(
+            link,
+            catalog,
+            senders,
+            earlier,
+            snapshots,
+            overlay,
+            latest,
+            mirrors,
+            self.read_admission,
+            advice,
         )
-        self.client_reads = ClientReads(ledger, link, catalog, refresher, reads, self.reads, advice)
+        self.client_reads = ClientReads(
+            ledger, link, catalog, refresher, reads, self.read_admission, advice
+        )
 
         own, hashers = authorization(token or ""), Workers("scrypt", int(threads))
         self.rights = Rights(link, catalog, own, target, store_rights, hashers)
         access = Access(link, catalog, self.rights, earlier, advice)
-        relay = Relay(link, self.reads, advice)
+        relay = Relay(link, self.read_admission, advice)
         through = WriteThroughs(senders, intake, in_flight, relay, room)
         writes = Writes(
             senders,
@@ -123,7 +142,7 @@ class Queue:
             through,
             relay,
             earlier,
-            self.writes,
+            self.write_admission,
             checks,
             advice,
             live,
@@ -142,7 +161,7 @@ class Queue:
         )
         forwarder = Forwarder(link, catalog, senders, refresher, earlier, reads, access, relay)
         self.holder = Holder(link, senders, room, live)
-        self.calls = Calls(
+        self.calls = Router(
             ledger, access, writes, changes, forwarder, self.holder, earlier, intake.refusals
         )
 
@@ -159,8 +178,8 @@ class Queue:
 
     def reconfigure(self) -> None:
         """The live settings have changed."""
-        self.reads.configure(self.live.settings)
-        self.writes.configure(self.live.settings)
+        self.read_admission.configure(self.live.settings)
+        self.write_admission.configure(self.live.settings)
         self.scheduler.look_again()
         self.mirrors.reconfigure()
 

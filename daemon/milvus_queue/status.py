@@ -42,10 +42,13 @@ def status_of(queue: Queue) -> dict[str, Any]:
         },
         "reads": {
             "overlay": queue.overlay.answered + queue.latest.answered,
-            "mirror": queue.read_router.from_mirror,
+            "mirror": queue.reads.from_mirror,
         },
         "mirrors": queue.mirrors.status(),
-        "admission": {a.limiter.name: _limiter(a.limiter) for a in (queue.writes, queue.reads)},
+        "admission": {
+            a.limiter.name: _limiter(a.limiter)
+            for a in (queue.write_admission, queue.read_admission)
+        },
     }
 
 

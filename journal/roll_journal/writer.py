@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -155,7 +156,8 @@ class LiveSegment(Segment):
                 return self.path
             if tail and tail.displaced:
                 return tail.path
-            self._names_checked = names
+            if names and _is_past(names[1]):
+                self._names_checked = names
         return tail.path if tail and tail.is_cut_short else None
 
     def _names_version(self) -> tuple[int, int] | None:
@@ -198,10 +200,10 @@ class LiveSegment(Segment):
         self._in_tail = [commit for commit in self._in_tail if commit.first >= end]
         self._tail_bytes = sum(len(commit.value) for commit in self._in_tail)
 
-    def write_seal(self, end: int, time: float) -> None:
+    def write_seal(self, end: int, sealed_at: float) -> None:
         """The seal says that LMDB has every commit, so the tail goes."""
         self.empty_tail()
-        seal = codec.encode(self.first, end, time, Kind.SEAL).ljust(SEAL_BYTES, b"\0")
+        seal = codec.encode(self.first, end, sealed_at, Kind.SEAL).ljust(SEAL_BYTES, b"\0")
         os.pwrite(self._file.fileno(), seal, self._stored_bytes)
         self._allocated = self._stored_bytes + SEAL_BYTES
         os.ftruncate(self._file.fileno(), self._allocated)
@@ -222,6 +224,15 @@ class LiveSegment(Segment):
             self._tail.close()
         if self._draft:
             self._draft.unlink(missing_ok=True)
+
+
+def _is_past(timestamp_ns: int) -> bool:
+    """Whether a change made now would get a later timestamp.
+
+    The kernel's clock ticks every 10 ms at worst, and some file systems keep only even seconds.
+    """
+    tick_ns = 20_000_000 if timestamp_ns % 1_000_000_000 else 2_000_000_000
+    return time.time_ns() > timestamp_ns + tick_ns
 
 
 def clear_stray_tails(directory: Path) -> None:

@@ -7,12 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from milvus_queue import Mirrored
+from milvus_queue.core.records import typed
 from milvus_queue.core.settings import Mirror, Patterns
 from milvus_queue.status import status_of
-from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
+from milvus_queue.store.fates import Fates
+from tests.simulation.milvus import LOST_CALL, LOST_REPLY, Trouble, refusal
 from tests.simulation.setups import heal, keys_in, on_writes, outage
 from tests.simulation.world import row, simulated
-from tests.support.model import Code
+from tests.support.model import MESSAGES, Code
 from tests.support.samples import memory
 from tests.support.waiting import wait_until
 
@@ -70,17 +72,113 @@ async def test_a_pending_write_follows_its_alias_unless_it_may_have_landed(world
     assert [name for name in "ab" if 1 in keys_in(world, name)] == [home]
 
 
-@simulated
-async def test_a_write_that_follows_its_alias_never_replaces_a_later_one_there(world):
+async def overtake(world):
+    """Gives the receipt of a write whose alias now means a collection that has a later write."""
     await with_a_cached_alias(world)
     await world.queue.commands.pause("a", True)
     older = await world.upsert("nick", row(1, x=1), row(2, x=1))
     await world.upsert("b", row(1, x=2))
     await asyncio.sleep(1)
     point(world, "nick", "b")
+    world.milvus.latency_s = lambda: 0.005
     await world.queue.commands.pause("a", False)
-    assert await world.queue.commands.wait(older.lane, older.seq, 10) == ("delivered", None)
+    return older
+
+
+@pytest.mark.parametrize("waits_by", ["wait", "flush", "drain", "reading"])
+@simulated
+async def test_a_write_that_follows_its_alias_never_replaces_a_later_one_there(world, waits_by):
+    older, commands = await overtake(world), world.queue.commands
+    if waits_by == "wait":
+        assert await commands.wait(older.lane, older.seq, 10) == ("delivered", None)
+    elif waits_by == "reading":
+        for _ in range(12):
+            assert await world.query("nick", "id >= 2") == [row(2, x=1)]
+    else:
+        await getattr(commands, waits_by)(10)
     assert (world.rows("b"), world.state.dead) == ([row(1, x=2), row(2, x=1)], 0)
+
+
+@simulated
+async def test_its_retry_waits_at_a_closed_gate_and_holds_up_nobody_else(world):
+    world.create("c")
+    await overtake(world)
+    async with world.queue.gates.closed(["b"]):
+        await asyncio.sleep(1)
+        receipt, began = await world.upsert("c", row(1)), world.now()
+        assert await world.queue.commands.wait("c", receipt.seq, 60) == ("delivered", None)
+        assert world.now() - began < 1 and keys_in(world, "b") == [1]
+    await world.until(lambda: keys_in(world, "b") == [1, 2], within_s=1)
+
+
+@simulated
+async def test_an_update_that_found_no_row_does_not_hide_a_write_that_joins_its_run(world):
+    point(world, "nick", "b")
+    await world.upsert("nick", row(0))
+    await world.drained()
+    on_writes(world, refusal(Code.QUOTA))
+    await world.queue.commands.pause(None, True)
+    await world.update("a", {"id": 9, "x": 5})
+    await world.upsert("nick", row(1))
+    await world.update("a", {"id": 1, "x": 5})
+    await world.upsert("a", row(7))
+    await world.queue.commands.pause("a", False)
+    await asyncio.sleep(1)
+    point(world, "nick", "a")
+    await world.queue.commands.pause(None, False)
+    await asyncio.sleep(1)
+    heal(world)
+    await world.drained()
+    assert world.rows("a") == [row(1, x=5), row(7)]
+
+
+@simulated
+async def test_a_write_through_an_alias_can_die_before_it_is_sent(world):
+    await with_a_cached_alias(world)
+    world.milvus.trouble = lambda call: refusal(Code.INVALID) if call.method == "Query" else None
+    receipt = await world.update("nick", {"id": 0, "list": [1]}, field_ops={"list": "ARRAY_APPEND"})
+    await world.drained(within_s=1)
+    assert world.fate(receipt) == "dead"
+
+
+@pytest.mark.parametrize(("change", "fate"), [("rename", "delivered"), ("recreate", "dead")])
+@simulated
+async def test_a_write_that_may_have_landed_stays_with_that_collection(world, change, fate):
+    await with_a_cached_alias(world)
+    on_writes(world, LOST_CALL)
+    receipt = await world.upsert("nick", row(1))
+    await asyncio.sleep(1)
+    if change == "rename":
+        request = MESSAGES["RenameCollection"][0](oldName="a", newName="c")
+        world.model.call("RenameCollection", request)
+    else:
+        point(world, "nick", "b")
+        world.model.drop("a")
+        world.create("a")
+    heal(world)
+    await asyncio.sleep(10)
+    assert (world.fate(receipt), 1 in keys_in(world, "nick")) == (fate, change == "rename")
+
+
+@pytest.mark.parametrize("ends_by", ["delivery", "clearing"])
+@simulated
+async def test_a_write_between_two_that_are_stuck_elsewhere_keeps_its_own_fate(world, ends_by):
+    await with_a_cached_alias(world)
+    on_writes(world, LOST_REPLY, collection="a")
+    receipts = []
+    for key, home in enumerate("aba", 1):
+        point(world, "nick", home)
+        receipts.append(await world.upsert("nick", row(key)))
+        await asyncio.sleep(6)
+    if ends_by == "clearing":
+        await world.queue.commands.clear("a")
+    heal(world)
+    await world.drained()
+    fates = Fates()
+    for record in world.queue.ledger.journal.records(2):
+        fates.see(typed(record))
+    homes = [fates.destination(world.queue.ledger.read(one.seq)).name for one in receipts]
+    assert (world.fate(receipts[1]), homes) == ("delivered", ["a", "b", "a"])
 
 
 @simulated
@@ -160,6 +258,30 @@ async def test_a_mirror_has_the_writes_made_through_an_alias_across_a_crash(worl
     await outage(world)
     found = await world.query("b", "id > 0")
     assert isinstance(found, Mirrored) and found == [row(1)]
+
+
+@pytest.mark.parametrize("by_port", [False, True])
+@simulated
+async def test_a_read_that_meets_an_outage_uses_the_mirror_that_its_alias_means(
+    world, tmp_path, by_port
+):
+    world.disk.directory = tmp_path
+    world.settings = replace(world.settings, mirror=Mirror(Patterns(["a", "b"])))
+    world.restart()
+    await with_a_cached_alias(world)
+    await world.upsert("b", row(2))
+    await asyncio.sleep(3)
+    if not by_port:
+        world.milvus.kill()
+        assert await world.query("nick", "id >= 0") == [row(0)]
+        return
+    point(world, "nick", "b")
+    world.milvus.trouble = lambda call: (
+        call.method == "Query" and (world.milvus.kill() or LOST_CALL)
+    )
+    fields = {"expr": "id >= 0", "output_fields": ["id"], "use_default_consistency": True}
+    reply = await world.call("Query", collection_name="nick", timeout_s=30, **fields)
+    assert reply.fields_data[0].scalars.long_data.data == [2]
 
 
 @pytest.mark.parametrize("were_cached", [False, True])

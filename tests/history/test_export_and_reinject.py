@@ -41,17 +41,20 @@ def test_follow_gives_each_write_once_through_rolls_prunes_and_restarts(own, nam
     own.milvus.create(name)
     output, written = tmp_path / "out", []
 
-    def write(key):
-        own.deliver(name, memory(key))
+    def write(key, through=name):
+        own.deliver(through, memory(key))
         written.append(key)
         wait_until(lambda: output.read_text().count("\n") >= len(written), 60)
 
     with output.open("w") as file:
         follower = subprocess.Popen(
-            [*PROGRAM, "export", "--follow", "--dir", own.daemon.dir], stdout=file
+            [*PROGRAM, "export", "--follow", "--collection", name, "--dir", own.daemon.dir],
+            stdout=file,
         )
     try:
         write("first")
+        own.daemon.milvus_client().create_alias(name, "nick")
+        write("through a new alias", "nick")
         own.roll()
         write("rolled")
         own.daemon.stop()

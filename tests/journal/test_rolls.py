@@ -3,12 +3,24 @@
 import os
 import resource
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 import roll_journal.journal
-from roll_journal import CommitFailed, Gap, Journal, Locked, RollCycle, Shelf, files, prune, tail
+from roll_journal import (
+    CommitFailed,
+    Gap,
+    Journal,
+    Locked,
+    RollCycle,
+    Shelf,
+    files,
+    prune,
+    tail,
+    writer,
+)
 from tests.journal.helpers import bodies, contents, flip, replayed, segments, write
 
 
@@ -139,7 +151,12 @@ def test_a_segment_that_was_never_published_is_ignored(journals, three, tmp_path
 
 
 @pytest.mark.parametrize("how", ["removed", "moved", "removed with its directory"])
-def test_no_append_succeeds_into_a_live_segment_that_lost_its_name(journals, tmp_path, how):
+@pytest.mark.parametrize("remembers_checks", [False, True])
+def test_no_append_succeeds_into_a_live_segment_that_lost_its_name(
+    journals, tmp_path, monkeypatch, how, remembers_checks
+):
+    # Waiting out the tick stands for a check that is made long after the directory last changed.
+    monkeypatch.setattr(writer, "_is_past", lambda _: remembers_checks and not time.sleep(0.02))
     journal = journals()
     write(journal, b"a")
     [live] = segments(tmp_path)

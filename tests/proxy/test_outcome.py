@@ -6,11 +6,11 @@ import grpc
 import pytest
 from msgspec.structs import replace
 
-from milvus_queue.core.errors import OutcomeUnknown, QueueFull
-from milvus_queue.core.settings import Queue
-from tests.simulation.milvus import LOST_REPLY, refusal
-from tests.simulation.setups import on_writes
-from tests.simulation.world import row, simulated
+from milvus_queue.core.errors import MilvusAway, OutcomeUnknown, QueueFull
+from milvus_queue.core.settings import Admission, Queue
+from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
+from tests.simulation.setups import heal, on_writes, outage
+from tests.simulation.world import GaveUp, row, simulated
 from tests.support.model import Code
 from tests.support.samples import numbered, numbered_schema
 
@@ -51,3 +51,51 @@ def test_a_call_that_the_sdk_resends_after_a_lost_reply(standin, daemons, method
     assert len(standin.calls_to(method)) == 1
     with pytest.raises(grpc.RpcError, match="was not carried out"):
         call(2)
+
+
+@simulated
+async def test_a_call_whose_caller_was_cut_off_is_in_doubt_until_a_repeat_is_answered(world):
+    world.create("auto", auto_id=True)
+
+    def insert(timeout_s):
+        return world.call_with_rows("Insert", "auto", [row(None)], timeout_s=timeout_s)
+
+    on_writes(world, Trouble(2))
+    with pytest.raises(GaveUp):
+        await insert(1)
+    await asyncio.sleep(2)
+    await outage(world)
+    with pytest.raises(OutcomeUnknown, match="may have taken effect"):
+        await insert(3)
+    heal(world)
+    world.milvus.start()
+    await insert(30)
+    await outage(world)
+    with pytest.raises(MilvusAway, match="was not carried out"):
+        await insert(3)
+
+
+@simulated
+async def test_a_change_that_is_admitted_after_its_deadline_is_not_sent(world):
+    world.queue.live.settings = replace(world.settings, admission=Admission(capacity=1))
+    world.queue.reconfigure()
+    world.milvus.trouble = lambda call: Trouble(4) if call.method == "Query" else None
+    slow = asyncio.create_task(world.call("Query", collection_name="b", expr="id > 0"))
+    await asyncio.sleep(0.1)
+    with pytest.raises(GaveUp):
+        await world.call("CreatePartition", collection_name="a", partition_name="p", timeout_s=1)
+    await slow
+    await asyncio.sleep(5)
+    assert world.model.collection("a").partitions == ["_default"]
+
+
+@simulated
+async def test_a_drop_that_timed_out_does_not_land_after_the_next_creation(world):
+    world.create("c", partitions=["p"])
+    world.model.collection("c").loaded = False
+    world.milvus.trouble = lambda call: Trouble(3) if call.method == "DropPartition" else None
+    with pytest.raises(GaveUp):
+        await world.call("DropPartition", collection_name="c", partition_name="p", timeout_s=1)
+    await world.call("CreatePartition", collection_name="c", partition_name="p")
+    await asyncio.sleep(30)
+    assert world.model.collection("c").partitions == ["_default", "p"]

@@ -45,7 +45,10 @@ async def test_a_call_is_held_through_a_short_outage_and_takes_no_grant(world):
     await world.upsert("a", row(1))
     held = begin(query(world))
     await asyncio.sleep(MINUTE)
-    assert not held.done() and (world.queue.room.calls, world.queue.reads.limiter.active) == (1, 0)
+    assert not held.done() and (
+        world.queue.room.calls,
+        world.queue.read_admission.limiter.active,
+    ) == (1, 0)
     back_at = world.now()
     world.milvus.start()
     assert (await held).fields_data[0].scalars.long_data.data == [1]

@@ -13,7 +13,7 @@ from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import ARCHIVE, TIME, Command, Place
 from milvus_queue.core.errors import QueueError
 from milvus_queue.history.reader import History, continues, segments_in
-from milvus_queue.history.survey import Names
+from milvus_queue.history.survey import KnownAs
 from roll_journal import Shelf
 
 _WORTH_SEALING_BYTES = 64 << 20
@@ -57,10 +57,10 @@ def open_history(place: Place, archive: Path | None) -> History:
     return click.get_current_context().with_resource(closing(history))
 
 
-def names_of(place: Place, collection: str) -> Names:
+def names_of(place: Place, collection: str) -> KnownAs:
     """A collection that Milvus no longer has may still have a history, under its plain name."""
     try:
         described = place.ask("describe", lane=collection)
     except QueueError:
-        return Names(collection)
-    return Names.described(place, described)
+        return KnownAs(collection)
+    return KnownAs.described(place, described)

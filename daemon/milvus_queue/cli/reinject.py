@@ -13,7 +13,7 @@ from milvus_queue.cli.options import COLLECTION, Place, with_place
 from milvus_queue.client.protocol import Call
 from milvus_queue.core.units import counted
 from milvus_queue.history.reinject import Refill, refusal
-from milvus_queue.history.survey import Names
+from milvus_queue.history.survey import KnownAs
 from milvus_queue.store.json_lines import time_text, with_numbers
 
 _COUNT_S = 60.0
@@ -58,7 +58,7 @@ def reinject(
         )
     began, source = time_text(time.time()), names_of(place, collection)
     if into and source.lane == lane:  # the old name may have become an alias of the new collection
-        source = Names(collection)
+        source = KnownAs(collection)
     refill = Refill(open_history(place, archive), source, since, until, partial=partial)
     for note in refill.notes:
         click.echo(note, err=True)

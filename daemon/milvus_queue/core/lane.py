@@ -20,6 +20,13 @@ class InFlight(NamedTuple):
     tried_before: int = 0  # the lane's `tried` when it began
 
 
+class Moved(NamedTuple):
+    """Where a write was before it moved to its collection's lane."""
+
+    alias: str
+    moved_at: int  # the record that moved it, along with the writes next to it in that lane
+
+
 @dataclass(slots=True)
 class Lane:
     """A write takes 12 bytes here, whatever its payload."""
@@ -32,7 +39,7 @@ class Lane:
     tried: int = 0  # writes up to this one may have reached Milvus
     through: set[int] = field(default_factory=set)  # not acknowledged, so their size is 0
     collection_id: int = 0  # where the tried writes were sent
-    aliased: dict[int, str] = field(default_factory=dict)  # writes that moved here, and from where
+    aliased: dict[int, Moved] = field(default_factory=dict)  # writes that moved here
 
     @property
     def unanswered(self) -> bool:
@@ -79,19 +86,20 @@ class Lane:
         self.through |= other.through
         self.aliased |= other.aliased
 
-    def by_given_name(self, own_name: str) -> dict[str, "Lane"]:
-        """Its writes, in a lane for each name that their callers gave."""
+    def by_given_name(self, own_name: str) -> list[tuple[str, "Lane"]]:
+        """Its writes, in stretches that were consecutive under the name that their callers gave."""
         if not self.aliased:
-            return {own_name: self} if self.seqs else {}
-        parts: defaultdict[str, Lane] = defaultdict(Lane)
+            return [(own_name, self)] if self.seqs else []
+        parts: defaultdict[Moved, Lane] = defaultdict(Lane)
+        own = Moved(own_name, 0)
         for seq, size in zip(self.seqs, self.sizes, strict=True):
-            part = parts[self.aliased.get(seq, own_name)]
+            part = parts[self.aliased.get(seq, own)]
             part.seqs.append(seq)
             part.sizes.append(size)
             part.pending += size
             if seq in self.through:
                 part.through.add(seq)
-        return parts
+        return [(origin.alias, part) for origin, part in parts.items()]
 
     def dump(self) -> tuple[Any, ...]:
         arrays = self.seqs.tobytes(), self.sizes.tobytes()
@@ -108,13 +116,14 @@ class Lane:
         tried: int = 0,
         through: Iterable[int] = (),
         collection_id: int = 0,
-        aliased: Any = (),
+        aliased: Any = None,
     ) -> "Lane":
         """Earlier formats lack the parts that have defaults."""
         rows = array("I", sizes)
         sending = in_flight and InFlight(*in_flight), late, tried
+        origins = {seq: Moved(*origin) for seq, origin in (aliased or {}).items()}
         return cls(
-            array("Q", seqs), rows, sum(rows), *sending, set(through), collection_id, dict(aliased)
+            array("Q", seqs), rows, sum(rows), *sending, set(through), collection_id, origins
         )
 
 

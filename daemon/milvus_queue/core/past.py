@@ -14,13 +14,13 @@ DROPPED = 0
 """In place of a retry's sequence number: the dead letter was given up."""
 
 
-class Clear(NamedTuple):
+class Cleared(NamedTuple):
     first: int
     last: int
     at: int = 1  # the record that says so; format 1 did not keep it
 
 
-class Move(NamedTuple):
+class Renamed(NamedTuple):
     since: int
     at: int  # the record that says so
     into: str
@@ -32,8 +32,8 @@ def within(spans: Sequence[Span], first: int, last: int) -> bool:
 
 @dataclass(slots=True)
 class Past:
-    cleared: dict[str, list[Clear]] = field(default_factory=dict)
-    moves: dict[str, list[Move]] = field(default_factory=dict)
+    cleared: dict[str, list[Cleared]] = field(default_factory=dict)
+    moves: dict[str, list[Renamed]] = field(default_factory=dict)
     successors: dict[int, tuple[int, ...]] = field(default_factory=dict)  # a dead letter's retries
     lost: list[Span] = field(default_factory=list)  # what a repair gave up
     forgotten: list[Span] = field(default_factory=list)  # pruned, along with what was known of them
@@ -83,8 +83,11 @@ class Past:
     def load(cls, saved: dict[str, Any]) -> "Past":
         """Format 1 has one successor for each letter, and neither moves nor forgotten spans."""
         return cls(
-            {lane: [Clear(*one) for one in spans] for lane, spans in saved["cleared"].items()},
-            {lane: [Move(*one) for one in moves] for lane, moves in saved.get("moves", {}).items()},
+            {lane: [Cleared(*one) for one in spans] for lane, spans in saved["cleared"].items()},
+            {
+                lane: [Renamed(*one) for one in moves]
+                for lane, moves in saved.get("moves", {}).items()
+            },
             {k: (v,) if type(v) is int else v for k, v in saved["successors"].items()},
             list(saved["lost"]),
             list(saved.get("forgotten", ())),

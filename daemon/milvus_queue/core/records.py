@@ -67,7 +67,7 @@ class End(_Head, frozen=True, tag=2):
     refusals: tuple[Refusal, ...] = ()  # each becomes a dead letter
     failed: int = 0  # rows that stay pending
     late: bool = False  # a call went unanswered, and may still land
-    unsent: bool = False  # nothing has landed since `Begin`, so what that did is undone
+    unsent: bool = False  # nothing has landed since the latest `Begin`, which is undone
 
 
 class Clear(_Head, frozen=True, tag=3):

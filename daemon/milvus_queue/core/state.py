@@ -12,8 +12,8 @@ import msgpack
 
 from milvus_queue.core import records
 from milvus_queue.core.answers import WriteState
-from milvus_queue.core.lane import InFlight, Lane
-from milvus_queue.core.past import DROPPED, Clear, Move, Past, within
+from milvus_queue.core.lane import InFlight, Lane, Moved
+from milvus_queue.core.past import DROPPED, Cleared, Past, Renamed, within
 from milvus_queue.core.records import ERASED_REASON, Refusal
 
 SESSIONS = 16_384  # resends are recognised for at least this many of the latest sessions
@@ -144,7 +144,7 @@ class State:
         lane = self._lane(head.lane)
         for alias in filter(self.lanes.__contains__, set(head.aliases) - {head.lane}):
             moved = self.lanes[alias].take(0, head.last)
-            moved.aliased = dict.fromkeys(moved.seqs, alias) | moved.aliased
+            moved.aliased = dict.fromkeys(moved.seqs, Moved(alias, seq)) | moved.aliased
             lane.absorb(moved)
             self._tidy(alias)
             self._with_aliased.add(head.lane)
@@ -156,7 +156,7 @@ class State:
         for letter, rows, reason, in_doubt in head.refusals:
             if lane.holds(letter):
                 size = lane.size_of(letter) if rows is None else len(rows)
-                given = lane.aliased.get(letter, head.lane)
+                given = lane.aliased[letter].alias if letter in lane.aliased else head.lane
                 places = None if rows is None else tuple(rows)
                 self._add_letter(letter, DeadLetter(given, places, size, reason, in_doubt))
                 dead += size
@@ -175,20 +175,20 @@ class State:
         lane.tried = begun.tried_before
         if lane.aliased:
             unsent = lane.take(lane.tried + 1, begun.last)
-            for given, part in unsent.by_given_name(name).items():
+            for given, part in unsent.by_given_name(name):
                 self._lane(given).absorb(part)
 
     def _clear(self, seq: int, head: records.Clear) -> None:
         if lane := self.lanes.get(head.lane):
-            for given, part in lane.by_given_name(head.lane).items():
+            for given, part in lane.by_given_name(head.lane):
                 # Writes that moved here from an alias may have later ones in the alias's lane.
-                span = Clear(part.seqs[0], min(part.seqs[-1], head.last), seq)
+                span = Cleared(part.seqs[0], min(part.seqs[-1], head.last), seq)
                 self.past.cleared.setdefault(given, []).append(span)
             self.counters.cleared += self._settle(seq, head.lane, 0, head.last, "cleared")
 
     def _move(self, seq: int, head: records.Move) -> None:
         name, into, since = head.lane, head.into, head.since
-        self.past.moves.setdefault(name, []).append(Move(since, seq, into))
+        self.past.moves.setdefault(name, []).append(Renamed(since, seq, into))
         if lane := self.lanes.pop(name, None):
             self._lane(into).absorb(lane)
             self._with_aliased.add(into)

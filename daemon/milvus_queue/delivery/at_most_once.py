@@ -52,6 +52,7 @@ class AtMostOnceDelivery:
             self._progress.apart_until, run.cut = run.seqs[-1], True
             await in_flight.keep(sender, run.rows, unsent=True)
         elif fault.outcome == Outcome.ROW:
+            await self._begin(run.seqs[-1])  # the fault may have come first, from a read
             await in_flight.settle(sender, run.seqs, [Refusal(run.seqs[0], None, fault.reason)])
         elif not (fault.outcome == Outcome.AMBIGUOUS and await self._judge(run, fault)):
             await in_flight.keep(sender, run.rows, fault, unsent=True)

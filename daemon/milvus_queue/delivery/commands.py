@@ -14,7 +14,6 @@ from milvus_queue.concurrency.signals import now
 from milvus_queue.core import records, timeouts
 from milvus_queue.core.answers import WriteState
 from milvus_queue.core.errors import Overloaded
-from milvus_queue.delivery.dead_letters import DeadLetters
 from milvus_queue.delivery.gates import Gates
 from milvus_queue.delivery.names import Names
 from milvus_queue.delivery.sender import Sender
@@ -35,7 +34,6 @@ class Commands:
     _senders: Senders
     _names: Names
     _gates: Gates
-    _dead: DeadLetters
 
     def __post_init__(self) -> None:
         shared = self._senders.shared
@@ -51,38 +49,35 @@ class Commands:
             or not 0 <= seq <= self._ledger.last
         ):
             return "unknown", _UNKNOWN
-        state, deadline = self._state, now() + timeout_s
+        state = self._state
 
         def home() -> str:
             holders = (state.lane_holding(*write) for write in state.latest(lane, seq))
             return next(filter(None, holders), lane)
 
-        def is_settled(_: object = None) -> bool:
-            return state.fate(lane, seq)[0] != "pending"
+        def is_settled(sender: Sender) -> bool:
+            fate, _ = state.fate(lane, seq)
+            return fate != "pending" and not (fate == "dead" and sender.retrying)
 
-        while await self._senders.until(home, is_settled, deadline - now()):
-            await self._dead.overtaken_are_retried(deadline - now())
-            if is_settled():
-                break
+        await self._senders.until(home, is_settled, timeout_s)
         return state.fate(lane, seq)
 
     async def flush(self, timeout_s: float, only: str | None = None) -> list[str]:
-        """Wait for every write so far, or one collection's. Returns the lanes still behind."""
+        """Wait for every write so far, or one collection's. Returns those still behind."""
         seq, deadline = self._ledger.last, now() + timeout_s
         if only:
             await self._resolve_if_possible(only, timeout_s)
         for sender in self._senders.with_work():
             sender.hurry()
-        # Writes move between a collection's lanes, so the lanes are listed afresh.
-        while (lanes := self._behind(seq, only)) and now() < deadline:
-            retries = self._dead.overtaken_retries
-            for lane in lanes:
-                name = partial(str, lane)
-                await self._senders.until(name, partial(_has_sent, seq), deadline - now())
-            await self._dead.overtaken_are_retried(deadline - now())
-            if self._dead.overtaken_retries > retries:
-                seq = self._ledger.last
-        return lanes
+        # A lane can pass from one sender to another, so they are listed afresh.
+        while (behind := self._senders_behind(seq, only)) and now() < deadline:
+            for sender in behind:
+                await sender.until(lambda one: not one.behind(seq), max(deadline - now(), 0))
+        return [sender.lane for sender in behind]
+
+    def _senders_behind(self, seq: int, only: str | None = None) -> list[Sender]:
+        senders = [self._senders.of(only)] if only else self._senders.all()
+        return [sender for sender in senders if sender.behind(seq)]
 
     async def _resolve_if_possible(self, name: str, timeout_s: float = inf) -> None:
         """With no answer from Milvus, the cache says which names are the collection's."""
@@ -91,7 +86,7 @@ class Commands:
                 wait_s = min(timeout_s, timeouts.VALIDATION_WAIT_S)
                 await answer_within(wait_s, self._names.resolve(name))
 
-    def _behind(self, seq: int, collection: str | None = None) -> list[str]:
+    def _lanes_behind(self, seq: int, collection: str | None = None) -> list[str]:
         """The lanes, of one collection or of all, in which a write up to `seq` is pending."""
         names = self._catalog.names_of(collection) if collection else self._state.lanes
         return [name for name in names if (self._state.first_pending(name) or inf) <= seq]
@@ -116,7 +111,7 @@ class Commands:
         def tried(sender: Sender) -> bool:
             return not sender.behind(seq) or stalled(sender) or circuit_open()
 
-        while untried := [o for o in map(self._senders.of, self._behind(seq)) if not tried(o)]:
+        while untried := [o for o in self._senders_behind(seq) if not tried(o)]:
             for sender in untried:
                 while not tried(sender) and now() < deadline:
                     await sender.until(tried, min(deadline - now(), _LOOK_AT_THE_CIRCUIT_S))
@@ -128,7 +123,7 @@ class Commands:
             for name in ("delivered", "failed", "dead", "passes")
         )
         return {
-            "result": stuck if self._behind(seq) else "drained",
+            "result": stuck if self._senders_behind(seq) else "drained",
             "attempted": succeeded + failed + dead,
             "succeeded": succeeded,
             "failed": failed,
@@ -163,7 +158,7 @@ class Commands:
         last, cleared = self._ledger.last, Counter[str]()
         if collection:
             await self._resolve_if_possible(collection)
-        while lanes := self._behind(last, collection):
+        while lanes := self._lanes_behind(last, collection):
             for lane in lanes:
                 if rows := await self._senders.run([lane], partial(self._clear, lane, last)):
                     cleared[self._catalog.real(lane)] += rows
@@ -180,7 +175,3 @@ class Commands:
         self._ledger.release(seqs)
         log.warning("pending writes cleared", collection=name, rows=rows)
         return rows
-
-
-def _has_sent(seq: int, sender: Sender) -> bool:
-    return not sender.behind(seq)

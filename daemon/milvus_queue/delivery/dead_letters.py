@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from heapq import nsmallest
@@ -10,7 +10,6 @@ from typing import Any
 
 import structlog
 
-from milvus_queue.concurrency.signals import Signal
 from milvus_queue.concurrency.tasks import Background
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidRequest, InvalidWrite, Overloaded, QueueError
@@ -19,6 +18,7 @@ from milvus_queue.delivery.gates import Gates
 from milvus_queue.delivery.in_flight import DEAD_LETTERS_MADE
 from milvus_queue.delivery.names import Names
 from milvus_queue.delivery.retry import Report, Retry, dead_part
+from milvus_queue.delivery.sender import Sender
 from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
@@ -46,8 +46,7 @@ class DeadLetters:
     def __post_init__(self) -> None:
         self._letters = self._ledger.state.letters
         self.resolving = asyncio.Lock()  # so that no letter is both dropped and retried
-        self._background, self._retry_ended = Background(), Signal()
-        self.overtaken_retries = self._overtaken_retries_ended = 0
+        self._background = Background()
 
     def page(self, after: int) -> list[dict[str, Any]]:
         ids = nsmallest(PAGE, (seq for seq in self._letters if seq > after))
@@ -107,8 +106,11 @@ class DeadLetters:
             await self._committer.sync()
             return vars(await self._retry(self._chosen(ids), force))
 
-    def retry_overtaken(self, seqs: Sequence[int]) -> None:
-        """Retry these writes as soon as the commit that makes dead letters of them is in."""
+    def retry_soon(self, seqs: Sequence[int], senders: Collection[Sender]) -> None:
+        """Retry these writes as soon as the commit that makes dead letters of them is in.
+
+        Until then the `senders` of their names count them as pending, for all who wait.
+        """
 
         async def retry() -> None:
             try:
@@ -122,17 +124,12 @@ class DeadLetters:
             except QueueError as error:
                 log.error(DEAD_LETTERS_MADE, letters=len(seqs), first=seqs[0], reason=str(error))
             finally:
-                self._overtaken_retries_ended += 1
-                self._retry_ended.fire()
+                for sender in senders:
+                    sender.retry_ended()
 
-        self.overtaken_retries += 1
+        for sender in senders:
+            sender.retry_began()
         self._background.start(retry())
-
-    async def overtaken_are_retried(self, timeout_s: float) -> None:
-        """Until then, a write that is about to be pending again would read as dead."""
-        await self._retry_ended.until(
-            lambda: self._overtaken_retries_ended == self.overtaken_retries, max(timeout_s, 0)
-        )
 
     async def _retry(self, chosen: list[int], force: bool) -> Report:
         report = Report()

@@ -108,7 +108,9 @@ class IdempotentDelivery:
     async def _send_or_split(self, batch: list[Action], call: Rpc | None = None) -> None:
         fault = await self._try(batch, call)
         if fault is None:
-            self._progress.landed.update(action.origins[-1] for action in batch)
+            # A pass that has written nothing may be undone, and its next run may differ.
+            if self._target.may_have_written:
+                self._progress.landed.update(action.origins[-1] for action in batch)
         elif len(batch) > 1:
             # The newest goes first, as the likeliest to be sound after a bad stretch. The rest are
             # shuffled, so that bad rows in a cluster cannot hide the good ones from every pass.

@@ -18,6 +18,7 @@ import structlog
 
 from milvus_queue.core.errors import InvalidWrite, QueueError
 from milvus_queue.core.heartbeat import Heartbeat
+from milvus_queue.core.ops import split_lane
 from milvus_queue.core.state import identity
 from milvus_queue.delivery.at_most_once import AtMostOnceDelivery
 from milvus_queue.delivery.idempotent import IdempotentDelivery
@@ -47,7 +48,7 @@ class Passes:
     _names: Names
     _in_flight: InFlightLog
     _heartbeat: Heartbeat
-    _retry_overtaken: Callable[[Sequence[int]], None]
+    _retry_soon: Callable[[Sequence[int], set[Sender]], None]
 
     def __post_init__(self) -> None:
         shared = self._senders.shared
@@ -56,7 +57,7 @@ class Passes:
         self._write_throughs = shared.write_throughs
 
     async def make(self, sender: Sender, progress: Progress) -> bool:
-        """Returns whether more was waiting than the pass could take."""
+        """Returns whether another pass should follow at once: this one left work that is ready."""
         locked = {sender.lane, *sender.lanes()}
         return await self._senders.run(locked, partial(self._guarded, sender, locked, progress))
 
@@ -117,6 +118,8 @@ class Passes:
             try:
                 collection, meant = await self._resolve(sender, name)
             except Fault as fault:
+                if fault.code in faults.NOT_FOUND and await self._set_aside_if_sent(sender.lane, 0):
+                    return True
                 is_final = fault.code in faults.NOT_FOUND | faults.FORBIDDEN
                 if not (write_through and is_final):  # its caller is owed Milvus's own refusal
                     await self._in_flight.keep(sender, self._state.lanes[name].sizes[0])
@@ -139,12 +142,13 @@ class Passes:
         """Whether the first write can go out under the name that its caller gave, as a direct call
         would: someone waits for it, nothing has delayed it, and no other name has a write pending.
         """
-        if self._state.lanes.keys() != {sender.lane} or self._names.any_alias_in_use():
+        collection = self._catalog.collections.get(sender.lane)
+        is_alone = self._state.lanes.keys() == {sender.lane} and not self._names.any_alias_in_use()
+        if not (collection and is_alone):
             return False
-        if first in self._write_throughs:
-            return True
-        is_prompt = first > sender.delayed_until and not sender.fault
-        return is_prompt and sender.awaited and sender.lane in self._catalog.collections
+        if write := self._write_throughs.get(first):
+            return collection.is_verified_by(write.schema_timestamp)
+        return sender.awaited and first > sender.delayed_until and not sender.fault
 
     async def _resolve(self, sender: Sender, name: str) -> Resolved:
         """Asking for the oldest write's own name saves a call when that is an alias."""
@@ -162,27 +166,38 @@ class Passes:
     async def _set_aside(self, collection: Collection, names: list[str]) -> bool:
         """Make dead letters of writes that must not go to the collection, if there are any."""
         for name in names:
-            if seqs := self._sent_elsewhere(name, collection):
-                why = f"{name} was dropped or renamed while this write was being sent to it"
-                await self._in_flight.set_aside(name, seqs, why)
-                log.error(DEAD_LETTERS_MADE, collection=name, letters=len(seqs), reason=why)
+            if await self._set_aside_if_sent(name, collection.id):
                 return True
             if seqs := self._overtaken(name, collection, names):
-                why = (
-                    f"{name} came to mean {collection.lane} after later writes had been sent "
-                    "there; `milvus-queue dead retry` sends what those have not replaced"
-                )
-                self._retry_overtaken(seqs)
-                await self._in_flight.set_aside(name, seqs, why)
+                why = f"{name} came to mean {collection.lane} after later writes were sent there"
+                await self._set_aside_and_retry(name, seqs, why)
                 return True
         return False
 
-    def _sent_elsewhere(self, name: str, collection: Collection) -> Sequence[int]:
-        """A write through an alias stays with the collection that it may have reached."""
-        lane = self._state.lanes[name]
-        replaced = lane.aliased and lane.collection_id != collection.id
-        same_milvus = lane.tried > self._state.target_since
-        return lane.seqs[lane.span(0, lane.tried)] if replaced and same_milvus else ()
+    async def _set_aside_if_sent(self, name: str, present_id: int) -> bool:
+        """A write through an alias stays with the collection that it may have reached.
+
+        So it is set aside if the lane's name no longer means that collection.
+        """
+        lane = self._state.lanes.get(name)
+        if not (lane and lane.aliased and lane.collection_id != present_id):
+            return False
+        if lane.tried <= self._state.target_since:  # the ids are those of another Milvus
+            return False
+        seqs = lane.seqs[lane.span(0, lane.tried)]
+        why = f"{name} was dropped or renamed while this write was being sent to it"
+        if await self._catalog.name_of(split_lane(name)[0], lane.collection_id):
+            await self._set_aside_and_retry(name, seqs, why)
+        else:
+            await self._in_flight.set_aside(name, seqs, why)
+            log.error(DEAD_LETTERS_MADE, collection=name, letters=len(seqs), reason=why)
+        return True
+
+    async def _set_aside_and_retry(self, name: str, seqs: Sequence[int], why: str) -> None:
+        given = (given for given, _ in self._state.lanes[name].by_given_name(name))
+        self._retry_soon(seqs, set(map(self._senders.of, given)))
+        step = "`milvus-queue dead retry` sends what no later write has replaced"
+        await self._in_flight.set_aside(name, seqs, f"{why}; {step}")
 
     def _overtaken(self, name: str, collection: Collection, names: list[str]) -> Sequence[int]:
         """A name can come to mean a collection that has already been sent later writes.
@@ -225,8 +240,8 @@ class Passes:
             self._catalog,
             collection,
             may_repeat=reader.tried >= first,
-            # A write that is not idempotent cannot be retried, so verify the collection first.
-            confirmed=asked or not run.at_most_once,
+            looked_up=asked,
+            at_most_once=bool(run.at_most_once),
             on_call=lambda: self._still_alive(sender),
             on_landed=sender.landed,
         )

@@ -90,6 +90,8 @@ class Sender:
         self.fault: Fault | None = None  # why the last pass failed
         self.failures = 0  # passes in a row
         self.passes = 0
+        self.retrying = 0  # writes that were set aside are about to be queued again
+        self._retried_until = 0
         self.hurried = False  # someone has waited on it since its last pass began
         self.awaited = False  # `hurried`, as it was when that pass began
         self.callers = 0  # reads and write-throughs that are waiting now
@@ -152,7 +154,7 @@ class Sender:
     @property
     def held_up(self) -> bool:
         """Whether its pending writes are unlikely to be delivered soon."""
-        failing = self.fault is not None and now() >= self._held_up_at
+        failing = bool(self.fault or self.retrying) and now() >= self._held_up_at
         return self._link.away or failing or self.paused
 
     def held_up_since(self) -> float:
@@ -176,12 +178,15 @@ class Sender:
         return max(self._last_pass_at, self._shared.delayed_until)
 
     def behind(self, seq: int) -> bool:
-        """Whether a write up to `seq` is pending."""
+        """Whether a write up to `seq` is pending, itself or as its own retry."""
+        return self.retrying > 0 or self._has_pending(max(seq, self._retried_until))
+
+    def _has_pending(self, seq: int) -> bool:
         return any(lane.seqs and lane.seqs[0] <= seq for lane in self.lanes().values())
 
     def may_have_sent_after(self, seq: int) -> bool:
         """Whether a write later than `seq` may have reached Milvus."""
-        return not self.behind(seq) or any(lane.tried > seq for lane in self.lanes().values())
+        return not self._has_pending(seq) or any(lane.tried > seq for lane in self.lanes().values())
 
     def touch(self) -> None:
         """Something that the phase depends on has changed."""
@@ -234,6 +239,14 @@ class Sender:
     def require_latest_view(self) -> None:
         """Have reads see all that Milvus has taken by now, whoever sent it."""
         self.delivered = Delivered(0, now())
+
+    def retry_began(self) -> None:
+        self.retrying += 1
+        self._start_patience()
+
+    def retry_ended(self) -> None:
+        self.retrying, self._retried_until = self.retrying - 1, self._shared.ledger.last
+        self.touch()
 
     def pass_began(self) -> None:
         # An agent that has just read after a write is likely to read after its next one too.

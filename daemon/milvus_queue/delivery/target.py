@@ -24,18 +24,21 @@ class Target:
         collection: Collection,
         *,
         may_repeat: bool,
-        confirmed: bool,
+        looked_up: bool,
+        at_most_once: bool,
         on_call: Callable[[], None],
         on_landed: Callable[[int], None],
     ) -> None:
         """`may_repeat` if an earlier pass may have sent these rows.
 
-        `confirmed` unless Milvus must be asked for the collection before the first write.
+        `looked_up` if Milvus has described the collection for this pass.
         `on_landed` gets Milvus's timestamp of each write.
         """
         self._link, self._catalog, self.collection = link, catalog, collection
         self._may_repeat, self._on_call, self._on_landed = may_repeat, on_call, on_landed
-        self._confirmed = confirmed  # until a write is sent
+        self._confirmed = looked_up  # until a write is sent
+        # A write that is not idempotent cannot be retried, so verify the collection first.
+        self._may_trust_cache = not at_most_once  # likewise
         self.may_have_written = False
 
     def build(self, batch: list[Action]) -> Rpc | None:
@@ -116,8 +119,10 @@ class Target:
             raise fault.harmless() from None
 
     async def write(self, call: Rpc) -> None:
-        await self.confirm()
-        self._confirmed = False
+        stamp = getattr(call[1], "schema_timestamp", 0)
+        if not (self._may_trust_cache and self.collection.is_verified_by(stamp)):
+            await self.confirm()
+        self._confirmed = self._may_trust_cache = False
         wrote_before, self.may_have_written = self.may_have_written, True
         try:
             reply = await self._call(call)

@@ -27,6 +27,7 @@ class WriteThrough:
     """The caller waits inside `with write`. When it leaves, an unsent write is withdrawn."""
 
     send: Callable[[], Awaitable[Answer]]  # raises `Fault` if Milvus gives no reply
+    schema_timestamp: int = 0  # if the request has one, Milvus refuses it for any other schema
     taken: bool = False  # a pass has begun to send it
     outcome: Answer | Exception | None = None
     answered: Signal = field(default_factory=Signal)

@@ -9,7 +9,14 @@ from typing import Any
 from milvus_queue.core import records
 from milvus_queue.core.records import Record, WriteRecord, is_write
 from milvus_queue.history.reader import History
-from milvus_queue.history.survey import Names, Survey, Written, is_related, written
+from milvus_queue.history.survey import (
+    KnownAs,
+    Survey,
+    Written,
+    is_related,
+    may_be_related,
+    written,
+)
 from milvus_queue.store.json_lines import lines_of
 from roll_journal import Damaged, Gap
 
@@ -19,7 +26,7 @@ Lines = list[dict[str, Any]]
 class Export:
     """Gives each write's lines, each gap, each damaged write's error, and None when it waits."""
 
-    def __init__(self, history: History, names: Names | None, since: float, until: float) -> None:
+    def __init__(self, history: History, names: KnownAs | None, since: float, until: float) -> None:
         history.skip_to(since)
         self._names, self._since, self._until = names, since, until
         self._history, self._survey = history, Survey(history)
@@ -29,7 +36,7 @@ class Export:
         if not self._since <= record.time < self._until:
             return False
         names = self._names
-        return not names or is_related(names, self._fates, record)
+        return not names or may_be_related(names, self._fates, record)
 
     def so_far(self, stop: float = math.inf) -> Iterator[Lines | Gap | Damaged]:
         yield from (g for g in self._survey.gaps if self._history.first <= g.first < stop)
@@ -59,13 +66,13 @@ class Export:
         record = found.record
         if found.fate.state == "refused":
             return []
+        names, fates = self._names, self._fates
+        if names and not is_related(names, fates, record, found.write):
+            return []
         try:
             lines = lines_of(record, found.decoded())
         except Damaged as error:
             return error
-        names, fates = self._names, self._fates
-        if names and not is_related(names, fates, record, found.write):
-            return []
         # `enqueue` takes the lines of one collection only, whatever names it was written under.
         home = names.lane if names else fates.destination(record).name or record.head.lane
         for line, state in zip(lines, fates.states_of(record, len(lines)), strict=True):

@@ -9,7 +9,7 @@ from milvus_queue.core import limits
 from milvus_queue.core.errors import InvalidRequest, InvalidWrite, Overloaded
 from milvus_queue.core.ops import Key, Row
 from milvus_queue.history.reader import DaemonCalls
-from milvus_queue.history.survey import Names
+from milvus_queue.history.survey import KnownAs
 from milvus_queue.milvus import proto
 from milvus_queue.milvus.columns import read_columns
 from milvus_queue.milvus.fields.base import Unsupported
@@ -36,7 +36,7 @@ class InMilvus:
         reply = proto.milvus.DescribeCollectionResponse.FromString(described["described"])
         self._daemon, self.schema = daemon, Schema(reply)
         self.lane: str = described["lane"]
-        self.names = Names.described(daemon, described)
+        self.names = KnownAs.described(daemon, described)
         self.has_text_keys = isinstance(self.schema.fields[self.schema.key].type, Text)
 
     def key_from(self, text: str) -> Key:

@@ -15,7 +15,7 @@ KEYLESS_OPS = frozenset({Op.FILTER_DELETE, *ITEMLESS_OPS})
 """A write of these kinds can change a row without naming its key."""
 
 
-class Finder:
+class KeySearch:
     def __init__(self, history: History, key_field: str, key: Key) -> None:
         self.fates = Fates()
         self.found: list[WriteRecord | Gap] = [history.pruned] if history.pruned else []

@@ -10,7 +10,15 @@ from milvus_queue.core.records import AnyRecord, WriteRecord, is_write
 from milvus_queue.core.reducer import Scope
 from milvus_queue.core.units import counted
 from milvus_queue.history.reader import History
-from milvus_queue.history.survey import Names, Survey, Written, belongs, scope_of
+from milvus_queue.history.survey import (
+    KnownAs,
+    Survey,
+    Written,
+    belongs,
+    may_be_related,
+    scope_of,
+    written,
+)
 from milvus_queue.store.json_lines import time_text
 from roll_journal import Gap
 
@@ -30,7 +38,7 @@ class Refill:
     """Raises `InvalidRequest` unless the history holds all that the collection should."""
 
     def __init__(
-        self, history: History, names: Names, since: float, until: float, *, partial: bool
+        self, history: History, names: KnownAs, since: float, until: float, *, partial: bool
     ) -> None:
         self._names, self._since, self._until = names, since, until
         history.skip_to(since)
@@ -64,8 +72,17 @@ class Refill:
     def _in_time(self, record: WriteRecord) -> bool:
         return self._since <= record.time < self._until
 
-    def _is_chosen(self, record: WriteRecord) -> bool:
-        return self._in_time(record) and belongs(self._names, self._survey.fates, record)
+    def _is_chosen(self, found: Written) -> bool:
+        record = found.record
+        return self._in_time(record) and belongs(
+            self._names, self._survey.fates, record, found.write
+        )
+
+    def _chosen(self, start: int) -> Iterator[Written]:
+        def wanted(record: WriteRecord) -> bool:
+            return self._in_time(record) and may_be_related(self._names, self._survey.fates, record)
+
+        return filter(self._is_chosen, self._survey.writes(wanted, start))
 
     def _wipes_that_count(self) -> list[Written]:
         """A drop of the collection with no write after it is the loss that a refill mends."""
@@ -74,7 +91,7 @@ class Refill:
         return [w for w in wipes if w not in drops or self._has_writes(w.record.seq)]
 
     def _has_writes(self, after: int) -> bool:
-        found = self._survey.writes(self._is_chosen, after)
+        found = self._chosen(after)
         return any(w.record.head.op not in ITEMLESS_OPS and self._places(w) for w in found)
 
     def _require_whole(self, pruned: Gap | None, partial: bool) -> None:
@@ -93,7 +110,7 @@ class Refill:
         opaque = sum(
             record.head.op == Op.UNKNOWN and fates.of(record).state != "refused"
             for record in self._survey.itemless
-            if record.seq > self._start and self._is_chosen(record)
+            if record.seq > self._start and self._is_chosen(written(record, fates))
         )
         lacks = [f"records {pruned} are pruned"] if holes else []
         lacks += [f"it does not say what {counted(opaque, 'write')} changed"] if opaque else []
@@ -116,12 +133,9 @@ class Refill:
 
     def writes(self) -> Iterator[tuple[WriteRecord, Write]]:
         """Each cut down to the items to queue. Raises `Damaged` for a damaged one."""
-        fates = self._survey.fates
-        for found in self._survey.writes(self._is_chosen, self._start):
+        for found in self._chosen(self._start):
             record = found.record
-            if record.head.op in ITEMLESS_OPS or not belongs(
-                self._names, fates, record, found.write
-            ):
+            if record.head.op in ITEMLESS_OPS:
                 continue
             places = self._places(found)
             if found.fate.state != "refused":

@@ -5,7 +5,7 @@ A write's fate is recorded after the write. So the heads are read first, and the
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import msgpack
@@ -23,7 +23,7 @@ from roll_journal import Damaged, Gap
 WIPES = (Op.TRUNCATE, Op.DROP)
 
 
-class Names(NamedTuple):
+class KnownAs(NamedTuple):
     """A collection as it is now: its name, its aliases and, unless it is on Lite, its id."""
 
     lane: str
@@ -36,7 +36,7 @@ class Names(NamedTuple):
         return self.name_of(collection_id) not in (None, self.lane)
 
     @classmethod
-    def described(cls, daemon: DaemonCalls, reply: dict[str, Any]) -> "Names":
+    def described(cls, daemon: DaemonCalls, reply: dict[str, Any]) -> "KnownAs":
         """From the reply to the daemon's `describe`."""
         name_of = cache(lambda other: daemon.ask("name_of", lane=reply["lane"], id=other))
         return cls(reply["lane"], reply["aliases"], reply["id"], name_of)
@@ -70,8 +70,8 @@ def scope_of(write: Write) -> Scope:
     return Scope(write.partition or ("" if everywhere else DEFAULT_PARTITION), write.namespace)
 
 
-def belongs(names: Names, fates: Fates, record: WriteRecord, write: Write | None = None) -> bool:
-    """Whether a write is in this collection's history. Before its body is read, whether it may be.
+def belongs(names: KnownAs, fates: Fates, record: WriteRecord, write: Write | None = None) -> bool:
+    """Whether a write is in this collection's history. `write` is None if its body is damaged.
 
     A history follows its collection's id through renames. The history of a collection that is gone
     passes to the one that has its name now, which is how a lost collection is refilled.
@@ -79,21 +79,39 @@ def belongs(names: Names, fates: Fates, record: WriteRecord, write: Write | None
     Format 1 did not record that a name turned out to be an alias. So a write under the name of a
     present alias counts too, unless it was validated against a collection that had that name then.
     """
-    home, went_to = fates.destination(record)
-    if went_to and names.id:
+    head, (home, _) = record.head, fates.destination(record)
+    if head.alias_of and fates.is_pending(record) and head.lane in (names.lane, *names.aliases):
+        return True
+    if names.id and (went_to := _collection_id(fates, record, write)):
         return went_to == names.id or (home == names.lane and not names.is_another(went_to))
-    if record.head.alias_of and fates.is_pending(record):
-        return record.head.lane in (names.lane, *names.aliases)
-    unresolved = isinstance(record.head, records.Queued) and not (write and write.collection_id)
+    unresolved = isinstance(head, records.Queued) and not (write and write.collection_id)
     return home == names.lane or (unresolved and home in names.aliases)
 
 
-def is_related(names: Names, fates: Fates, record: WriteRecord, write: Write | None = None) -> bool:
-    """`belongs`, or was made under this name to a collection that cannot be found elsewhere."""
+def _collection_id(fates: Fates, record: WriteRecord, write: Write | None) -> int:
+    """Where it was sent or, if no record says that, the collection that it was validated for."""
+    return fates.destination(record).id or (write.collection_id if write else 0)
+
+
+def is_related(
+    names: KnownAs, fates: Fates, record: WriteRecord, write: Write | None = None
+) -> bool:
+    """Whether the write belongs, or its retry does, or it has this name and belongs to no other."""
+    retry = fates.retry_of(record)
     if belongs(names, fates, record, write):
         return True
-    went_to = fates.destination(record).id
-    return record.head.lane == names.lane and not (went_to and names.is_another(went_to))
+    if retry and belongs(names, fates, record._replace(seq=retry)):
+        return True
+    if record.head.lane != names.lane:
+        return False
+    if fates.of(record).state == "refused":  # perhaps because the name meant another collection
+        return True
+    return not ((went_to := _collection_id(fates, record, write)) and names.is_another(went_to))
+
+
+def may_be_related(names: KnownAs, fates: Fates, record: WriteRecord) -> bool:
+    """Whether the write's body is worth reading. Without it, the collection id may be unknown."""
+    return is_related(names, fates, record) or bool(names.id and not fates.destination(record).id)
 
 
 class Survey:
@@ -121,9 +139,10 @@ class Survey:
                 also(record)
         self.end = history.end
 
-    def wipes(self, names: Names) -> list[Written]:
+    def wipes(self, names: KnownAs) -> list[Written]:
         """The collection's truncates and drops that took effect."""
-        found = (written(r, self.fates) for r in self.itemless if belongs(names, self.fates, r))
+        every = (written(record, self.fates) for record in self.itemless)
+        found = (w for w in every if belongs(names, self.fates, w.record, w.write))
         return [w for w in found if w.write and w.write.op in WIPES and w.fate.state == "delivered"]
 
     def writes(
@@ -154,9 +173,9 @@ class Survey:
                 yield written(record, self.fates)
 
     def writes_to(
-        self, names: Names, start: int | None = None, stop: float = math.inf
+        self, names: KnownAs, start: int | None = None, stop: float = math.inf
     ) -> Iterator[Written]:
-        for found in self.writes(lambda record: belongs(names, self.fates, record), start, stop):
+        for found in self.writes(partial(may_be_related, names, self.fates), start, stop):
             if belongs(names, self.fates, found.record, found.write):
                 yield found
 

@@ -7,7 +7,7 @@ from milvus_queue.core.ops import DELETE_OPS, Key, Op, Row, is_erased
 from milvus_queue.core.reducer import Change, Scope, combine
 from milvus_queue.history.expected import Expected, differences, parts_of, slim
 from milvus_queue.history.in_milvus import InMilvus
-from milvus_queue.history.key_search import KEYLESS_OPS, Finder
+from milvus_queue.history.key_search import KEYLESS_OPS, KeySearch
 from milvus_queue.history.reader import History
 from milvus_queue.history.survey import WIPES, Written, belongs, scope_of, written
 from milvus_queue.milvus.filters.matcher import matcher
@@ -21,18 +21,18 @@ _PAST_THE_QUEUE = "it was changed past this queue, or Milvus lost a write"
 class Trace:
     def __init__(self, history: History, stored: InMilvus, key: Key) -> None:
         self._stored, self._schema, self._key = stored, stored.schema, key
-        self._finder = Finder(history, self._schema.key, key)
-        self._fates = self._finder.fates
+        self._search = KeySearch(history, self._schema.key, key)
+        self._fates = self._search.fates
         self._expected = Expected(self._schema.partition_key)  # from the writes that were delivered
         self._gaps: list[Gap] = []
         self._writes: list[dict[str, Any]] = []
         self._last: tuple[dict[str, Any], Scope, Change] | None = None  # the last one delivered
-        for record in self._finder.found:
+        for record in self._search.found:
             if isinstance(record, Gap):
                 self._gaps.append(record)
                 self._expected.sure = False
                 continue
-            found = written(record, self._fates, self._finder.answers.get(record.seq))
+            found = written(record, self._fates, self._search.answers.get(record.seq))
             if belongs(stored.names, self._fates, record, found.write):
                 self._add(found)
 
@@ -85,9 +85,9 @@ class Trace:
         self._expected.apply(scope, change._replace(row=slim(self._schema, change.row)))
         if change.op == Op.INSERT and not self._schema.partition_key:
             change = change._replace(op=Op.UPSERT)
-        if self._last and (folded_by := self._finder.settled_by.get(note["seq"])):
+        if self._last and (folded_by := self._search.settled_by.get(note["seq"])):
             earlier, earlier_scope, earlier_change = self._last
-            same_pass = self._finder.settled_by.get(earlier["seq"]) == folded_by
+            same_pass = self._search.settled_by.get(earlier["seq"]) == folded_by
             if same_pass and scope == earlier_scope and combine(earlier_change, change):
                 earlier["coalesced_into"] = note["seq"]
         self._last = note, scope, change

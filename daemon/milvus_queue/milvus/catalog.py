@@ -80,6 +80,14 @@ class Collection:
         """The list is short if Milvus would not give it, as for a token that may only write."""
         return name in self.partitions or self.described.num_partitions > len(self.partitions)
 
+    def is_verified_by(self, schema_timestamp: int) -> bool:
+        """Whether a write with this timestamp can be sent without a lookup first.
+
+        Milvus refuses it if the name has come to mean another collection. Lite has no ids, so
+        there a lookup could show no such change either.
+        """
+        return not self.id or 0 != schema_timestamp == self.described.update_timestamp
+
     def is_described_by(self, reply: Message) -> bool:
         """Whether a DescribeCollectionResponse shows this collection, with nothing changed."""
         parts = ("collectionID", "update_timestamp", "schema", "properties", "num_partitions")

@@ -20,6 +20,8 @@ FENCED = frozenset(
     | {"AlterCollectionFunction", "DropCollectionFunction"}
 )
 
+# These would undo a drop, so they wait for one that is under way or may still land.
+CREATIONS = frozenset({"CreateCollection", "CreatePartition"})
 # The rest of these only change what the catalog holds.
 CHANGES = FENCED | frozenset(
     {"CreateCollection", "CreatePartition", "CreateIndex", "AlterIndex", "DropIndex"}

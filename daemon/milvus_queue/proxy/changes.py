@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from milvus_queue.concurrency.signals import now
 from milvus_queue.concurrency.tasks import to_the_end
 from milvus_queue.core import records
 from milvus_queue.core.errors import QueueError
@@ -56,9 +57,11 @@ class Changes:
         if call.method in methods.FENCED:
             reply = await self._send_fenced(call, lanes)
         else:
-            alone = lanes[:1] if self._link.server.dialect.changes_one_at_a_time else []
-            job = partial(self._send, call, lanes, [])
-            reply = await self._senders.run(map(self._catalog.real, alone), job)
+            alone = (
+                self._link.server.dialect.changes_one_at_a_time or call.method in methods.CREATIONS
+            )
+            names = map(self._catalog.real, lanes[:1] if alone else ())
+            reply = await self._senders.run(names, partial(self._send, call, lanes, []))
         if is_new:
             await self._mirrors.created(lanes[0], call.seq)
         for lane in lanes:
@@ -93,6 +96,12 @@ class Changes:
         for sender in fenced:
             if sender.lanes():  # an earlier call may still land, on top of the change
                 raise self._advice.degraded(call.method, sender.lane)
+        if (
+            call.method in methods.CREATIONS
+            and lanes
+            and self._senders.of(lanes[0]).quiet_at() > now()
+        ):
+            raise self._advice.degraded(call.method, lanes[0])
         # Once sent it is seen through, or the catalog would miss the change.
         return await to_the_end(self._send_and_follow(call, lanes, fenced))
 

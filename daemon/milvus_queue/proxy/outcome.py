@@ -3,11 +3,12 @@
 from xxhash import xxh3_64_intdigest
 
 from milvus_queue.core.errors import OutcomeUnknown, QueueError
+from milvus_queue.milvus import methods
 from milvus_queue.proxy.call import Call
 
 NOT_CARRIED_OUT = "This call was not carried out, and is not queued."
 MAY_HAVE_LANDED = (
-    "Milvus was sent this call and gave no answer, so it may have taken effect. "
+    "An attempt at this call got no answer, so it may have taken effect. "
     "Look in Milvus before you repeat it."
 )
 _REMEMBERED = 4096
@@ -26,6 +27,10 @@ class Outcomes:
             self._in_doubt[_fingerprint(call)] = None
             if len(self._in_doubt) > _REMEMBERED:
                 del self._in_doubt[next(iter(self._in_doubt))]
+
+    def note_answer(self, call: Call) -> None:
+        if self._in_doubt and not methods.is_read_only(call.method):
+            self._in_doubt.pop(_fingerprint(call), None)
 
     def explained(self, call: Call, error: QueueError) -> QueueError:
         """For an error which says that the call's latest attempt did nothing."""

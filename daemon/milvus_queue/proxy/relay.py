@@ -3,6 +3,7 @@
 from milvus_queue.concurrency.admission import Admission
 from milvus_queue.concurrency.signals import now
 from milvus_queue.core import timeouts
+from milvus_queue.core.errors import Overloaded
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.milvus import faults, methods, proto
 from milvus_queue.milvus.faults import Fault
@@ -23,6 +24,8 @@ class Relay:
             raise self._advice.degraded(call.method, None)
         try:
             async with self._admission.admit(call.size):
+                if in_a_job and not call.is_awaited():  # it would be sent with a longer deadline
+                    raise Overloaded("milvus-queue: the call's time ran out before it was sent.")
                 reply = await self.exchange(call, in_a_job=in_a_job)
         except Fault as fault:
             self.raise_if_repeatable(call, fault)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from milvus_queue.core.errors import Forbidden, MilvusAway, OutcomeUnknown, Overloaded, QueueFull
+from milvus_queue.core.errors import Forbidden, MilvusAway, Overloaded, QueueFull
 from milvus_queue.intake.refusals import Refusals
 from milvus_queue.milvus import methods
-from milvus_queue.milvus.faults import Fault
 from milvus_queue.proxy.access import Access
 from milvus_queue.proxy.call import Call
 from milvus_queue.proxy.changes import Changes
@@ -23,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Calls:
+class Router:
     _ledger: Ledger
     _access: Access
     _writes: Writes
@@ -48,6 +47,7 @@ class Calls:
             if call.method in methods.WRITES:
                 self._refusals.note(error, call.request.collection_name)
             raise
+        self._outcomes.note_answer(call)
         await self._access.prepare_for_outage(call)
         return reply
 
@@ -65,7 +65,7 @@ class Calls:
         except (MilvusAway, QueueFull, Overloaded) as error:
             self._outcomes.note_failure(call)
             raise self._outcomes.explained(call, error) from None
-        except (Fault, OutcomeUnknown):
+        except BaseException:  # a cancellation too: the connection to the caller may have broken
             self._outcomes.note_failure(call)
             raise
 

@@ -43,6 +43,7 @@ class WriteThroughs:
         For a `repeatable` write, also if it was sent and the caller can wait no longer.
         """
         write = WriteThrough(partial(self._send, call, prepared.collection))
+        write.schema_timestamp = 0 if call.send else getattr(call.request, "schema_timestamp", 0)
         one = Submission(
             request, call.size, call.is_awaited, prepared=prepared, write_through=write
         )
@@ -68,7 +69,10 @@ class WriteThroughs:
     ) -> Answer:
         """For a job of the sender's, which has closed the gate and has found nothing pending."""
         write, collection = WriteThrough(partial(self._send, call, None)), prepared.collection
-        one = Submission(request, call.size, call.is_awaited, None, sender.lane, prepared, write)
+        one = Submission(
+            request, call.size, call.is_awaited, prepared=prepared, write_through=write
+        )
+        one.gate_holder = sender.lane
         with write:
             receipt = await self._intake.accept(one)
             collection_id = collection.id if collection else 0

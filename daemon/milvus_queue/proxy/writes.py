@@ -1,5 +1,6 @@
 """Insert, Upsert and Delete: judging each by the table in `judgement`, and then acting on that."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -147,9 +148,13 @@ class Writes:
                 await self._validator.try_filter(valid.prepared, request.namespace, wait_s)
             except InvalidWrite as error:
                 return self._refuse(call, error)
-        await self._intake.accept(
-            Submission(request, call.size, call.is_awaited, prepared=valid.prepared)
-        )
+        try:
+            await self._intake.accept(
+                Submission(request, call.size, call.is_awaited, prepared=valid.prepared)
+            )
+        except (asyncio.CancelledError, OutcomeUnknown):
+            call.may_have_landed = True  # it may be in the journal
+            raise
         return valid.acknowledgement
 
     def _refuse(self, call: Call, error: InvalidWrite) -> bytes:

@@ -1,6 +1,7 @@
 """The Python client's reads, which take `MilvusClient`'s arguments and give plain values."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,10 @@ class ClientReads:
         try:
             async with asyncio.timeout(timeout_s):
                 may_have_moved = lane in self._catalog.aliases and await self._link.worth_calling()
-                known = await self.collection(operation, lane, fresh=may_have_moved)
+                if may_have_moved:
+                    with suppress(Fault):  # the read itself will meet that fault, or the mirror
+                        await self._refresher.look_up(lane)
+                known = await self.collection(operation, lane)
                 try:
                     return await self._read(operation, known, read, deadline, size)
                 except InvalidRequest:

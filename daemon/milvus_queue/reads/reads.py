@@ -82,15 +82,15 @@ class Reads:
     async def serve(self, call: ReadCall) -> Served:
         """Raises `MilvusAway`, `Overloaded`, and whatever `forward` and `ask` do."""
         link, deadline = self._link, now() + min(call.wait_s, timeouts.READ_WAIT_S)
-        mirror = self._mirrors.of(call.name)
-        if not mirror or consistency.is_strong(call.request):
+        if not self._mirrors.of(call.name) or consistency.is_strong(call.request):
             return Served(await self._with_milvus(call, deadline))
         try:
             return Served(await unless_away(link, partial(self._with_milvus, call, deadline)))
         except (MilvusAway, Fault):
             # After a broken connection, the next probe tells whether Milvus is away.
             await link.changed.until(lambda: link.up or link.away, max(deadline - now(), 0))
-            if not link.away:
+            # The attempt may have shown that the name now means another collection.
+            if not (link.away and (mirror := self._mirrors.of(call.name))):
                 raise
         if not call.has_right():
             raise self._degraded(call, f"This token has not been seen to hold {call.method} on it.")

@@ -94,7 +94,8 @@ class Snapshots:
 
     async def take(self, collection: Collection) -> Snapshot:
         """Every write that was pending at some moment of the call. Raises `Inexact`."""
-        if is_overtaken(self._ledger.state, collection, self._seqs(collection.lane)):
+        lane, state = collection.lane, self._ledger.state
+        if self._senders.of(lane).retrying or is_overtaken(state, collection, self._seqs(lane)):
             raise Inexact("a pending write is older than one that Milvus has")
         snapshot = self._reusable(collection)
         if len(snapshot.seqs) < len(self._seqs(collection.lane)) and not snapshot.failure:

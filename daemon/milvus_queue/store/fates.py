@@ -52,6 +52,8 @@ class Fates:
         self._state.observe(self._settled)
         self._verdicts: dict[int, records.Verdict] = {}  # where the state alone would be wrong
         self._sent: defaultdict[str, list[_Sent]] = defaultdict(list)  # by the name given
+        # Writes that settled in an alias's old collection after later ones had in its new one.
+        self._sent_late: dict[int, tuple[str, int]] = {}
         self._replaced: dict[str, list[int]] = {}  # where a rename took a name over
         self.made_keys: dict[int, int] = {}  # a write-through, and the record with its new keys
         self._dropped: set[int] = set()  # dead letters that were given up
@@ -90,9 +92,11 @@ class Fates:
             if outcome == "delivered":
                 del self._verdicts[seq]
         destination = settled.lane, writes.collection_id
-        for given, part in writes.by_given_name(settled.lane).items() if settled.sent else ():
-            if seqs := part.seqs[part.span(0, writes.tried)]:
-                spans = self._sent[given]
+        for given, part in writes.by_given_name(settled.lane) if settled.sent else ():
+            spans, seqs = self._sent[given], part.seqs[part.span(0, writes.tried)]
+            if seqs and spans and seqs[0] < spans[-1].last:
+                self._sent_late |= dict.fromkeys(seqs, destination)
+            elif seqs:
                 goes_on = spans and spans[-1].destination == destination
                 spans.append(
                     _Sent(spans.pop().first if goes_on else seqs[0], seqs[-1], destination)
@@ -104,10 +108,13 @@ class Fates:
         spans = self._sent.get(head.lane, [])
         place = bisect_left(spans, seq, key=lambda span: span.last)
         name, collection_id = head.alias_of or head.lane, 0
-        if place < len(spans) and spans[place].first <= seq:
-            name, collection_id = spans[place].destination
-        elif (home := state.lane_holding(head.lane, seq)) and state.lanes[home].tried >= seq:
+        home = state.lane_holding(head.lane, seq)
+        if home and state.lanes[home].tried >= seq:
             name, collection_id = home, state.lanes[home].collection_id
+        elif seq in self._sent_late:
+            name, collection_id = self._sent_late[seq]
+        elif place < len(spans) and spans[place].first <= seq:
+            name, collection_id = spans[place].destination
         name, since = [*state.past.homes(name, seq)][-1]
         replaced = any(at > max(since, seq) for at in self._replaced.get(name, ()))
         return Destination(None if replaced else name, collection_id)

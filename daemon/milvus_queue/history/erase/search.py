@@ -27,7 +27,7 @@ from milvus_queue.history.erase.texts import Texts
 from milvus_queue.history.expected import Part, differences, parts_of, slim
 from milvus_queue.history.in_milvus import KEYS_IN_A_FILTER, InMilvus
 from milvus_queue.history.reader import History
-from milvus_queue.history.survey import Survey, Written, is_related, scope_of
+from milvus_queue.history.survey import Survey, Written, is_related, may_be_related, scope_of
 from milvus_queue.milvus.filters.literals import keys_filter
 from milvus_queue.milvus.filters.matcher import matcher
 
@@ -76,7 +76,7 @@ class Search:
         fates, names = self._survey.fates, self._stored.names
 
         def wanted(record: WriteRecord) -> bool:
-            return record.head.op not in ITEMLESS_OPS and is_related(names, fates, record)
+            return record.head.op not in ITEMLESS_OPS and may_be_related(names, fates, record)
 
         for found in self._survey.writes(wanted):
             if is_related(names, fates, found.record, found.write):

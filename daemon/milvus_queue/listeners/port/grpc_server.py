@@ -23,7 +23,7 @@ from milvus_queue.milvus import proto
 from milvus_queue.milvus.channel import Headers
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.proxy.call import Call
-from milvus_queue.proxy.router import Calls
+from milvus_queue.proxy.router import Router
 
 _OPTIONS = (
     *receiver.OPTIONS,
@@ -51,7 +51,7 @@ _UNARY = {
 
 
 class Port(grpc.GenericRpcHandler):
-    def __init__(self, calls: Calls, streams: Streams, health: Health) -> None:
+    def __init__(self, calls: Router, streams: Streams, health: Health) -> None:
         self._calls, self._streams, self.health = calls, streams, health
         self._server = grpc.aio.server(handlers=[self], options=_OPTIONS)
         self._receiver = receiver.Receiver()

@@ -14,14 +14,14 @@ from milvus_queue.delivery.advice import Advice
 from milvus_queue.milvus.channel import Channel, Headers
 from milvus_queue.milvus.faults import from_rpc
 from milvus_queue.proxy.call import Call
-from milvus_queue.proxy.router import Calls
+from milvus_queue.proxy.router import Router
 
 _FIRST_MESSAGE_S, _END_S = 1.0, 0.1
 
 
 class Streams:
     def __init__(
-        self, calls: Calls, admission: Admission, advice: Advice, channel: Channel
+        self, calls: Router, admission: Admission, advice: Advice, channel: Channel
     ) -> None:
         self._calls, self._admission, self._advice = calls, admission, advice
         self._channel = channel

@@ -39,7 +39,7 @@ from milvus_queue.milvus.http import HttpChannel, HttpRequest, HttpResponse
 from milvus_queue.milvus.link import Link, decode_reply
 from milvus_queue.milvus.proto import Message
 from milvus_queue.proxy.call import Call
-from milvus_queue.proxy.router import Calls
+from milvus_queue.proxy.router import Router
 
 _FORMS: dict[str, type[Form]] = {
     f"{routes.V2}entities/{form.__name__.lower()}": form
@@ -62,7 +62,7 @@ class _GrpcCall(NamedTuple):
 
 @dataclass(eq=False)
 class RestApi:
-    _calls: Calls
+    _calls: Router
     _link: Link
     _catalog: Catalog
     _workers: Workers
@@ -80,6 +80,7 @@ class RestApi:
             relay.by_grpc = partial(self._by_grpc, rpc.method, call.headers)
         if self._link.server.dialect.has_rest:
             call.send = relay.send
+        call.received = request.body
         call.opaque, call.size = not rpc.spell, max(call.size, len(request.body))
         try:
             reply = await self._calls.serve(call)
