@@ -185,7 +185,7 @@ async def test_a_malformed_write_that_claims_to_be_checked_is_dead_and_stops_not
     async with one_run(world):
         receipts = [await world.upsert("a", row(key)) for key in (1, 2, 3)]
         record = world.disk.records[receipts[1].seq]
-        body = decode(record)._replace(items=[item]).pack()
+        body = decode(record.body)._replace(items=[item]).pack()
         world.disk.records[record.seq] = record._replace(body=body)
     await world.drained()
     assert [*map(world.fate, receipts)] == ["delivered", "dead", "delivered"]

@@ -8,8 +8,8 @@ from xxhash import xxh3_64_intdigest as checksum
 from milvus_queue.core import ops, wire
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.milvus.filters import check, literals
-from milvus_queue.store.bodies import decode, unpack
-from roll_journal import Damaged, Record, UnknownFormat, commit
+from milvus_queue.store.bodies import decode
+from roll_journal import Damaged, UnknownFormat, commit
 from tests.support.samples import numbered_schema
 from tests.support.schemas import schema_of
 
@@ -42,12 +42,12 @@ def items(data):
         return
     if found:
         body = ops.Write(ops.Op.UPSERT, "", None, None, 0, 0, {}, found).pack(data)
-        assert repr(unpack(body).items) == repr(found)
+        assert repr(decode(body).items) == repr(found)
 
 
 def write_body(data):
     with suppress(InvalidWrite):
-        write = decode(Record(1, 0.0, (), data))
+        write = decode(data)
         assert bool(write.items) != (write.op in ops.ITEMLESS_OPS)
 
 

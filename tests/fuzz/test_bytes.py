@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from milvus_queue.core import ops, records, wire
 from milvus_queue.core.state import State
-from milvus_queue.store.bodies import unpack
+from milvus_queue.store.bodies import decode
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Commit, Damaged, Kind, MemoryJournal, commit
 from tests.fuzz import targets
@@ -97,7 +97,7 @@ def test_floats_stored_without_a_schema_come_back_exactly(fuzzing):
     @given(st.lists(st.floats() | st.floats(width=32) | st.integers(0, 1)))
     def check(numbers):
         body = ops.Write(0, "", None, None, 0, 0, {}, [ops.compact_floats({"v": numbers})]).pack()
-        assert repr(unpack(body).items) == repr([{"v": numbers}])
+        assert repr(decode(body).items) == repr([{"v": numbers}])
 
     check()
 

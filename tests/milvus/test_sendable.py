@@ -19,7 +19,7 @@ from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.checks import check_shape, check_write, is_at_most_once
 from milvus_queue.milvus.filters.literals import keys_filter
 from milvus_queue.milvus.server import Server
-from milvus_queue.store.bodies import unpack
+from milvus_queue.store.bodies import decode
 from tests.support.model import Model
 from tests.support.samples import numbered_schema
 
@@ -155,7 +155,7 @@ def test_whatever_is_valid_can_be_sent(schemas):
         collection = described(model, random_schema(chance))
         for _ in range(40):
             given = random_write(chance, collection.schema).pack()
-            write = unpack(given)
+            write = decode(given)
             try:
                 check_shape(write.op, write.items)
                 changed = check_write(collection, SERVER, write)
@@ -163,7 +163,7 @@ def test_whatever_is_valid_can_be_sent(schemas):
                 seen["refused"] += 1
                 continue
             body = write.pack() if changed else given
-            stored = unpack(body)
+            stored = decode(body)
             assert stored == write, "a change to the items was not reported"
             check_write(collection, SERVER, stored)
             assert stored.pack() == body, "a second check changed the items again"

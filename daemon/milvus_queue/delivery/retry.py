@@ -35,7 +35,7 @@ class Report:
 def dead_part(ledger: Ledger, seq: int) -> tuple[WriteRecord, Write]:
     """A letter's write, cut down to its dead rows. Raises `InvalidWrite` or `Damaged`."""
     rows, record = ledger.state.letters[seq].rows, ledger.read(seq)
-    write = decode(record)
+    write = decode(record.body)
     if rows is not None:
         write = write._replace(items=[write.items[place] for place in rows])
     return record, write
@@ -131,7 +131,7 @@ class Retry:
         if not (unsure or fate.applied(max(head.rows, 1))):
             return
         try:
-            write = decode(record)
+            write = decode(record.body)
         except InvalidWrite:
             planner.unknown(seq, f"write {seq} came later, and is damaged")
             return

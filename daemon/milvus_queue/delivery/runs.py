@@ -90,10 +90,10 @@ class RunReader:
             if seq in self._through or (run.seqs and (full or seq > last)):
                 run.cut = True
                 break
-            record = self._ledger.read(seq)
-            size = len(record.body or b"") + ROW_OVERHEAD_BYTES * rows
+            body = self._ledger.journal.read(seq).body
+            size = len(body or b"") + ROW_OVERHEAD_BYTES * rows
             try:
-                write = await self._checked(record)
+                write = await self._checked(seq, body)
             except InvalidWrite as error:
                 if run.at_most_once:
                     run.cut = True
@@ -119,14 +119,14 @@ class RunReader:
         await asyncio.sleep(0)
         with suppress(InvalidWrite):
             if seq not in self._through:
-                return await self._checked(self._ledger.read(seq))
+                return await self._checked(seq, self._ledger.journal.read(seq).body)
         return None
 
-    async def _checked(self, record: WriteRecord) -> Write:
+    async def _checked(self, seq: int, body: bytes | None) -> Write:
         """Raises `InvalidWrite` for a write that the collection, as it is now, cannot take."""
-        collection, server, write = self.collection, self._link.server, decode(record)
-        if write.collection_id not in (0, collection.id) and not record.head.alias_of:
-            await self._require_meant_for_it(record, write.collection_id)
+        collection, server, write = self.collection, self._link.server, decode(body)
+        if write.collection_id not in (0, collection.id):
+            await self._require_meant_for_it(self._ledger.read(seq), write.collection_id)
         try:
             server.require(write)  # the server may be another than the one that took the write
         except InvalidWrite:
@@ -143,8 +143,8 @@ class RunReader:
 
         When it is not clear which of the two came first, only a write that has waited is refused.
         """
-        if record.seq <= self._ledger.state.target_since:
-            return  # the journal has moved to another Milvus since
+        if record.head.alias_of or record.seq <= self._ledger.state.target_since:
+            return  # it follows its alias, or the journal has moved to another Milvus since
         name = record.head.lane
         has_waited = self._ledger.journal.clock() - record.time > timeouts.UNDER_WAY_S
         margin_s = timeouts.CLOCK_STEP_S if has_waited else 0
@@ -231,7 +231,7 @@ class RunReader:
         """The action for some of one key's writes, read again from the journal."""
         fold = Fold()
         for seq, group in groupby(origins, itemgetter(0)):
-            write = await self._checked(self._ledger.read(seq))
+            write = await self._checked(seq, self._ledger.journal.read(seq).body)
             self.fold_into(fold, seq, write, 0, [place for _, place in group])
             await asyncio.sleep(0)
         [action] = fold.actions.values()

@@ -57,7 +57,7 @@ class Written(NamedTuple):
 
 def written(record: WriteRecord, fates: Fates, answer: AnyRecord | None = None) -> Written:
     try:
-        write = decode(record)
+        write = decode(record.body)
     except InvalidWrite:
         write = None
     keys = msgpack.unpackb(answer.body) if answer and answer.body else ()

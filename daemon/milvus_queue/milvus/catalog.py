@@ -330,7 +330,7 @@ class Catalog:
     async def _optional(self, method: str, request: Message) -> Message | None:
         """None for a refusal: a token may be allowed to write and little else."""
         try:
-            return await self._call(method, request)
+            return await self._link.call(method, request, self._link.timeout_s)
         except Fault as fault:
             if fault.transport:
                 raise

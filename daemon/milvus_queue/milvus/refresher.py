@@ -12,7 +12,7 @@ import structlog
 from milvus_queue.concurrency.signals import now
 from milvus_queue.concurrency.tasks import SharedLookup
 from milvus_queue.core import timeouts
-from milvus_queue.milvus.away import answer_within
+from milvus_queue.milvus.away import answer_within, unless_away
 from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.link import Link
@@ -66,7 +66,7 @@ class Refresher:
             raise Fault(Outcome.UNREACHABLE, self._link.reason)
         before = self._catalog.summary(lane)
         try:
-            return await self._catalog.refresh(lane, quick=quick)
+            return await unless_away(self._link, partial(self._catalog.refresh, lane, quick=quick))
         finally:
             if self._catalog.summary(lane) != before:
                 await self.save()

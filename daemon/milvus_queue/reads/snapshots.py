@@ -36,7 +36,7 @@ _BYTES_AT_ONCE, _RECORDS_AT_ONCE = 4 << 20, 1000
 
 def checked(record: WriteRecord, collection: Collection, server: Server) -> Write:
     """A write with its values in canonical form. Raises `InvalidWrite`."""
-    write = decode(record)
+    write = decode(record.body)
     if write.fingerprint != collection.schema.fingerprint and write.op not in ITEMLESS_OPS:
         check_again(collection, server, write)
     return write

@@ -1,22 +1,17 @@
-"""From a write's record to the write."""
+"""From a record's body to the write."""
 
 import msgspec
 
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import ITEMLESS_OPS, Write, expand_floats
-from milvus_queue.core.records import WriteRecord
 
 _unpack = msgspec.msgpack.Decoder(Write, ext_hook=expand_floats).decode
 
 
-def decode(record: WriteRecord) -> Write:
-    """Raises `InvalidWrite` if the record's body is damaged."""
-    if record.body is None:
+def decode(body: bytes | None) -> Write:
+    """Raises `InvalidWrite` if it is damaged. The journal gives None for a bad checksum."""
+    if body is None:
         raise InvalidWrite.at("its payload is damaged on disk: it fails its checksum")
-    return unpack(record.body)
-
-
-def unpack(body: bytes) -> Write:
     try:
         write = _unpack(body)
     except (ValueError, RecursionError) as error:

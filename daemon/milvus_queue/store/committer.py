@@ -125,11 +125,19 @@ class Committer:
                     raise self._bug
                 while self._waiting:
                     self._heartbeat.expect("journal", COMMIT_TIMEOUT_S)
+                    await self._gather()
                     async with self.idle:
                         await self._commit(*self._take_group())
                 self._heartbeat.rest("journal")
         finally:
             self._running = False
+
+    async def _gather(self) -> None:
+        """Let the records of passes that are a step behind share the sync."""
+        seen = 1  # a lone record never waits
+        while seen < len(self._waiting) and self._waiting_bytes < INLINE_BYTES:
+            seen = len(self._waiting)
+            await asyncio.sleep(0)
 
     def _take_group(self) -> tuple[list[_Submission], list[Entry], int]:
         group: list[_Submission] = []

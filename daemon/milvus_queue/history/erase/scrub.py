@@ -74,7 +74,7 @@ class Scrub:
 
     def _edited_write(self, record: WriteRecord) -> bytes:
         try:
-            seq, write = record.seq, decode(record)
+            seq, write = record.seq, decode(record.body)
         except InvalidWrite:
             return b""
         if seq in self._plan.quotes:

@@ -222,7 +222,10 @@ class Follower:
         try:
             write, in_doubt = checked(record, self.collection, self._server), settled.in_doubt
         except InvalidWrite:
-            write, in_doubt = decode(record), True  # Milvus may have taken it, and converted it
+            write, in_doubt = (
+                decode(record.body),
+                True,
+            )  # Milvus may have taken it, and converted it
             check_shape(write.op, write.items)
         # The caller's own Insert can add a second row, and Lite's Upsert keeps old dynamic keys.
         in_doubt |= bool(settled.answer) and write.op in WHOLE_ROW_OPS and not made_keys

@@ -1,6 +1,7 @@
 """Keeping an open mirror: applying what settles, and fetching from Milvus when that is due."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 import structlog
@@ -10,6 +11,7 @@ from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core.circuit import backoff_s
 from milvus_queue.core.settings import Live
 from milvus_queue.delivery.senders import Senders
+from milvus_queue.milvus.away import unless_away
 from milvus_queue.milvus.catalog import Catalog, Collection
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link
@@ -141,7 +143,7 @@ class Upkeep:
     async def _copy(self) -> None:
         follower, upstream, began = self._follower, self._upstream, now()
         started_at, lane = upstream.ledger.journal.clock(), follower.collection.lane
-        await upstream.catalog.refresh(lane)
+        await unless_away(upstream.link, partial(upstream.catalog.refresh, lane))
         await self.follow()
         copier = self._copier()
         self._require_rows(rows := await copier.count())
