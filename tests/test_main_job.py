@@ -4,10 +4,8 @@ import multiprocessing
 import random
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 
 import pytest
-from pymilvus import MilvusException
 
 from milvus_queue import Client
 from tests.support.samples import memory
@@ -49,13 +47,6 @@ def one_by_one(writes):
     return {name: [row for _, row in sorted(table.items())] for name, table in tables.items()}
 
 
-def is_readable(milvus, name):
-    with suppress(MilvusException):
-        milvus.count(name)
-        return True
-    return False
-
-
 @pytest.mark.parametrize(
     "kind", ["own_lite", "standin", pytest.param("own_full", marks=pytest.mark.full)]
 )
@@ -85,8 +76,8 @@ def test_milvus_ends_up_with_exactly_the_acknowledged_writes(request, daemons, k
     away = daemon.status()
     milvus.start()
     daemon.client().flush(timeout=120)
-    # A restarted Milvus takes writes before it has loaded its collections again.
-    wait_until(lambda: all(is_readable(milvus, name) for name in COLLECTIONS), 120, interval=0.5)
+    for collection in COLLECTIONS:
+        milvus.wait_readable(collection)
 
     assert len({seq for seq, *_ in writes}) == away["counters"]["accepted"] == WRITES
     assert away["pending"] >= 30_000

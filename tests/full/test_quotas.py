@@ -46,4 +46,5 @@ def test_writes_are_kept_for_as_long_as_milvus_denies_them(fulls, sites):
     milvus.start()
 
     assert site.states(*receipts, timeout=90) == ["delivered"] * 3
+    milvus.wait_readable("notes")
     assert milvus.rows("notes") == [memory("b")]

@@ -10,14 +10,15 @@ server.client(**options)                 # a new MilvusClient, closed at teardow
 server.raw(**options)                    # a new `Raw`, closed at teardown
 """
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from unittest import SkipTest
 
-from pymilvus import CollectionSchema, DataType, MilvusClient
+from pymilvus import CollectionSchema, DataType, MilvusClient, MilvusException
 
 from tests.support import features, samples
 from tests.support.raw import Raw
+from tests.support.waiting import wait_until
 
 INDEXES = {
     DataType.FLOAT_VECTOR: ("FLAT", "L2"),
@@ -121,6 +122,16 @@ class Server:
     def count(self, name, **options):
         options = {"output_fields": ["count(*)"], "consistency_level": "Strong"} | options
         return self.admin.query(name, **options)[0]["count(*)"]
+
+    def wait_readable(self, name):
+        """A restarted Milvus takes writes before it has loaded its collections again."""
+
+        def is_readable():
+            with suppress(MilvusException):
+                return self.count(name) >= 0
+            return False
+
+        wait_until(is_readable, 120, interval=0.5)
 
     def drop_all(self, prefix):
         """Remove every database and collection whose name starts with `prefix`."""
