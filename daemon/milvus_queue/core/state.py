@@ -17,6 +17,7 @@ from milvus_queue.core.past import DROPPED, Cleared, Past, Renamed, within
 from milvus_queue.core.records import ERASED_REASON, Refusal
 
 SESSIONS = 16_384  # resends are recognised for at least this many of the latest sessions
+_MOST_SESSIONS = 2 * SESSIONS
 _WORST_FIRST = ("dead", "pending", "unknown", "cleared", "delivered")
 
 
@@ -125,9 +126,10 @@ class State:
         self.pending += rows
         self.counters.accepted += rows
         if session := head.session:
-            self.sessions[session] = head.call, seq, name, rows
-            if len(self.sessions) > 2 * SESSIONS:
-                by_age = sorted(self.sessions.items(), key=lambda item: item[1][1])
+            sessions = self.sessions
+            sessions[session] = head.call, seq, name, rows
+            if len(sessions) > _MOST_SESSIONS:
+                by_age = sorted(sessions.items(), key=lambda item: item[1][1])
                 self.sessions = dict(by_age[-SESSIONS:])
 
     def _through(self, seq: int, head: records.Through) -> None:

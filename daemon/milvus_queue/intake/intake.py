@@ -1,9 +1,9 @@
 """The one way in: admit, validate, journal, acknowledge.
 
-Writes that arrive together go through all four as a group, in one step of the event loop and with
-no task for any of them: a task would cost more than the rest of a small write. A write that must
-wait for something, such as a schema or a gate, steps aside and starts again in a later group. So
-does a large write, while a thread validates it.
+Writes that arrive together are admitted, validated and given their places as a group, in one step
+of the event loop and with no task for any of them: a task would cost more than the rest of a small
+write. A write that must wait for something, such as a schema or a gate, steps aside and starts
+again in a later group. So does a large write, while a thread validates it.
 
 A write takes its place in the journal only while its caller still waits for the answer. So any
 write that got there before it began before this one ended, and nobody can be overtaken by a call
@@ -36,7 +36,7 @@ from milvus_queue.intake.refusals import Refusals
 from milvus_queue.intake.validation import Prepared, Validator
 from milvus_queue.milvus.catalog import Collection
 from milvus_queue.milvus.fields.base import Unsupported
-from milvus_queue.store.committer import INLINE_BYTES, Committer, promise
+from milvus_queue.store.committer import Committer, promise
 
 _SMALL_BYTES = 64 << 10  # a larger write gains nothing from being validated with others
 LARGE_BYTES = 1 << 20  # validating more than this on the event loop would hold up other callers
@@ -111,13 +111,8 @@ class Intake:
             self._loop.call_soon(self._take_group)
         self._arrived.append(one)
 
-    def _take_group(self, seen: int = 1) -> None:
-        group = self._arrived
-        # Small writes that are a step behind may share the sync. A lone writer never waits.
-        if len(group) > seen and sum(one.size for one in group) < INLINE_BYTES:
-            self._loop.call_soon(self._take_group, len(group))
-            return
-        self._arrived = []
+    def _take_group(self) -> None:
+        group, self._arrived = self._arrived, []
         alike: defaultdict[object, list[tuple[Submission, Write]]] = defaultdict(list)
         ready: list[Submission] = []
         for one in group:
@@ -234,7 +229,9 @@ class Intake:
             placed.append(one)
             rows, size = rows + queued, size + len(body)
         if entries:
-            self._committer.add(entries, partial(self._committed, placed, rows, size), at_once=True)
+            # Where several write at once, more are a step behind, and can share the sync.
+            done = partial(self._committed, placed, rows, size)
+            self._committer.add(entries, done, at_once=len(entries) == 1)
 
     def _committed(
         self, placed: list[Submission], rows: int, size: int, first: int | QueueError

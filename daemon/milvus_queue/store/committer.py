@@ -51,7 +51,7 @@ class Committer:
         self._ledger, self._heartbeat, self._threads = ledger, heartbeat, threads
         self.disk = Workers("disk", int(threads))  # for slow work on the journal's files
         self._waiting: deque[_Submission] = deque()
-        self._waiting_bytes = 0
+        self._waiting_records = self._waiting_bytes = 0
         self._wake = asyncio.Event()
         self._slowness = 0.0  # the recent share of commits that were slow
         self._roll_overdue = False
@@ -79,6 +79,7 @@ class Committer:
         for _, body in entries:
             size += len(body)
         self._waiting.append((entries, done, size))
+        self._waiting_records += len(entries)
         self._waiting_bytes += size
         if not (at_once and self._is_quick()):
             self._wake.set()
@@ -133,10 +134,10 @@ class Committer:
             self._running = False
 
     async def _gather(self) -> None:
-        """Let the records of passes that are a step behind share the sync."""
+        """Let records that are a step behind share the sync."""
         seen = 1  # a lone record never waits
-        while seen < len(self._waiting) and self._waiting_bytes < INLINE_BYTES:
-            seen = len(self._waiting)
+        while seen < self._waiting_records and self._waiting_bytes < INLINE_BYTES:
+            seen = self._waiting_records
             await asyncio.sleep(0)
 
     def _take_group(self) -> tuple[list[_Submission], list[Entry], int]:
@@ -147,6 +148,7 @@ class Committer:
             group.append(submission := self._waiting.popleft())
             entries += submission[0]
             size += submission[2]
+        self._waiting_records -= len(entries)
         self._waiting_bytes -= size
         return group, entries, size
 
