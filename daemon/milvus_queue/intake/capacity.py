@@ -9,6 +9,7 @@ from milvus_queue.delivery.advice import Advice, Problem
 from milvus_queue.store.ledger import Ledger
 
 _MEASURE_EVERY_S = 0.05  # in between, the free space is counted down, which spares a system call
+_MARGIN_BYTES = 128 << 20  # the journal claims its space in steps, which the count does not see
 
 
 class Capacity:
@@ -39,9 +40,9 @@ class Capacity:
         raise QueueFull(" ".join([cause, *tips]), depth=state.pending, tips=tips)
 
     def _shortage(self, wanted: int) -> Problem | None:
-        """An estimate is enough to let a write in, but never to refuse one."""
+        """An estimate is enough only while there is plenty of room."""
         is_recent = self._now() < self._measured_at + _MEASURE_EVERY_S
-        if is_recent and not self._advice.shortage(self._free_bytes, wanted):
+        if is_recent and not self._advice.shortage(self._free_bytes, wanted + _MARGIN_BYTES):
             return None
         self._free_bytes, self._measured_at = self._ledger.journal.free_bytes(), self._now()
         return self._advice.shortage(self._free_bytes, wanted)
