@@ -26,6 +26,13 @@ _WAIT_SHARE = 0.9  # of a caller's deadline, which leaves time to tell it why
 _CALLERS_MISTAKES = faults.NOT_FOUND | {101, faults.NO_PARTITION, 201}  # 101 and 201: not loaded
 
 
+def _call_by_name(read: Read, lane: str, collection: Collection) -> tuple[str, Message]:
+    """A read keeps the name that its caller gave, since the cache may be wrong about an alias."""
+    method, request = read.call(collection)
+    request.collection_name = split_lane(lane)[1]
+    return method, request
+
+
 @dataclass(eq=False)
 class ClientReads:
     _ledger: Ledger
@@ -65,27 +72,33 @@ class ClientReads:
                         await self._refresher.look_up(lane)
                 known = await self.collection(operation, lane)
                 try:
-                    return await self._read(operation, known, read, deadline, size)
+                    return await self._read(operation, lane, known, read, deadline, size)
                 except InvalidRequest:
                     if self._link.away:
                         raise
                     fresh = await self.collection(operation, lane, fresh=True)
                     if fresh.schema.fingerprint == known.schema.fingerprint:
                         raise
-                    return await self._read(operation, fresh, read, deadline, size)
+                    return await self._read(operation, lane, fresh, read, deadline, size)
         except TimeoutError:
             why = f"Milvus gave no result within {timeout_s:.3g} s."
             raise self._advice.degraded(operation, lane, why) from None
 
     async def _read(
-        self, operation: str, collection: Collection, read: Read, deadline: float, size: int
+        self,
+        operation: str,
+        lane: str,
+        collection: Collection,
+        read: Read,
+        deadline: float,
+        size: int,
     ) -> list[Any]:
-        lane = collection.lane
-        method, request = read.call(collection)
+        method, request = _call_by_name(read, lane, collection)
 
         async def send(changed: Message | None) -> bytes:
             async with self._admission.admit(size):
-                await self._link.opened(lane, timeout_s := max(deadline - now(), 0.001))
+                timeout_s = max(deadline - now(), 0.001)
+                await self._link.opened(collection.lane, timeout_s)
                 return await self._link.exchange(method, changed or request, timeout_s)
 
         wait_s = (deadline - now()) * _WAIT_SHARE
@@ -106,7 +119,7 @@ class ClientReads:
         if not await self._link.worth_calling():
             raise self._advice.degraded("query", lane)
         read = Read(filter, consistency_level="Strong")
-        method, request = read.call(await self.collection("query", lane))
+        method, request = _call_by_name(read, lane, await self.collection("query", lane))
         try:
             reply = await self._link.call(method, request, max(timeout_s, 0.001))
         except Fault as fault:
