@@ -203,6 +203,35 @@ async def test_a_read_of_the_new_collection_sees_a_write_through_the_moved_alias
 
 
 @simulated
+async def test_a_client_s_read_follows_its_alias_though_a_lookup_is_lost(world):
+    await with_a_cached_alias(world)
+    point(world, "nick", "b")
+    await world.upsert("b", row(1))
+    await world.drained()
+    troubles = [refusal(Code.QUOTA)]
+
+    def fail_the_first_lookup(call):
+        is_lookup = (call.method, call.collection) == ("DescribeCollection", "nick")
+        return troubles.pop() if is_lookup and troubles else None
+
+    world.milvus.trouble = fail_the_first_lookup
+    assert await world.query("nick", "id >= 0") == [row(1)] and not troubles
+
+
+@simulated
+async def test_a_drop_waits_for_the_writes_to_a_collection_that_was_missing_until_now(world):
+    await with_a_cached_alias(world)
+    collections = world.model.databases["default"].collections
+    away = collections.pop("b")
+    receipt = await world.upsert("b", row(1))
+    await asyncio.sleep(20)
+    assert world.queue.senders.of("b").missing
+    collections["b"] = away
+    await world.call("DropCollection", collection_name="b")
+    assert world.fate(receipt) == "delivered"
+
+
+@simulated
 async def test_many_who_need_a_schema_share_one_lookup(world):
     world.create("new")
     before = len(world.milvus.calls)

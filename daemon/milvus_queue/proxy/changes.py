@@ -71,7 +71,7 @@ class Changes:
     async def _send_fenced(self, call: Call, lanes: list[str]) -> bytes:
         """Deliver these collections' pending writes, and keep new ones out until the call ends."""
         # Writes to a collection that does not exist cannot be waited for.
-        present = [lane for lane in lanes if not self._senders.of(lane).missing]
+        present = [lane for lane in lanes if not await self._is_missing(call, lane)]
         await self._catch_up(call, present)  # most of the backlog, before any writer has to wait
         async with self._gates.closed(lanes):
             await self._committer.sync()
@@ -81,6 +81,13 @@ class Changes:
                 await sender.until(lambda one: not one.lanes() or one.held_up, call.wait_s())
             names = [sender.lane for sender in senders]
             return await self._senders.run(names, partial(self._send, call, lanes, senders))
+
+    async def _is_missing(self, call: Call, lane: str) -> bool:
+        """The sender knows only what its last pass found, so Milvus is asked again."""
+        if not self._senders.of(lane).missing:
+            return False
+        await self._earlier_writes.resolve(call.method, lane, call.wait_s(), thoroughly=True)
+        return not self._catalog.known(lane)
 
     async def _catch_up(self, call: Call, lanes: list[str]) -> None:
         call.seq, earlier_writes = self._committer.last, self._earlier_writes
