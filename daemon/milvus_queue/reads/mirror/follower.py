@@ -61,6 +61,10 @@ class Follower:
         return self._replaying or bool(self._backlog)
 
     @property
+    def saved_rows(self) -> int:
+        return self._store.saved_rows if self._store else 0
+
+    @property
     def exact(self) -> bool:
         return self.whole and not self.header.doubts
 

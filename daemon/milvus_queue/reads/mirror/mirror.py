@@ -65,7 +65,7 @@ class Mirror:
         follower, reason = self.follower, self._off
         if follower and self._upkeep:
             reason = self._upkeep.delay or follower.missed
-        rows = follower.header.rows if follower else 0
+        rows = follower.saved_rows if follower else 0
         return {"state": self.state, "rows": rows, "age_s": self.age_s(), "reason": reason}
 
     def try_again(self) -> None:

@@ -58,6 +58,7 @@ class Store:
         self._paths[0].touch(mode=0o600)
         self._mapped, self.header = schema.float_vectors, Header()
         self._vectors = VectorFile(self._paths[1], schema)
+        self.saved_rows = 0  # the header's count includes those of an open transaction
         self._free: list[int] = []
         self._freed: list[int] = []  # by the open transaction, so they must not be written yet
         self._connect()
@@ -85,7 +86,7 @@ class Store:
         self._free = sorted(set(range(self._vectors.slots)).difference(taken), reverse=True)
         self._vectors.occupy(taken)
         self._vectors.vacate(self._free)  # a crash may have left old vectors there
-        self._left = self._stamps()
+        self._left, self.saved_rows = self._stamps(), self.header.rows
 
     def _checksum(self, slot: int, key: Key, part: str, record: bytes, ahead_until: int) -> int:
         seed = checksum(repr((slot, key, part, ahead_until)).encode())
@@ -162,7 +163,7 @@ class Store:
         self._vectors.vacate(self._freed)
         self._free += self._freed
         self._freed = []
-        self._left = self._stamps()
+        self._left, self.saved_rows = self._stamps(), self.header.rows
 
     def put(self, rows: list[Stored], ahead_until: int = 0) -> None:
         """Rows with distinct keys. One that is there already costs no write."""
