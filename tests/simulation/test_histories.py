@@ -43,6 +43,11 @@ def test_milvus_ends_as_if_each_write_were_applied_once_in_order(play, first):
         play(seed)
 
 
+@pytest.mark.parametrize("seed", [7958, 25087, 56754])
+def test_rare_histories_that_the_soak_found(play, seed):
+    play(seed)
+
+
 def test_a_seed_repeats_its_history_exactly(play):
     for seed in range(20):
         assert play(seed).report() == play(seed).report()

@@ -96,6 +96,8 @@ class Witness:
         request, collection = call.request, self._database.get(call.collection)
         if not collection or getattr(request, "schema_timestamp", 0) not in (0, collection.updated):
             return
+        if call.method == "Delete" and "x !=" in request.expr and not collection.loaded:
+            return  # Milvus refuses it: a filter on more than the key needs a query
         seen = [meant for at, meant in self._seen[call.collection] if at <= call.at]
         blind = seen[-1:] != [collection.id]
         for key, acts in self._asked_for(call, collection):

@@ -39,9 +39,6 @@ SERVER_WIDE = {
     "ListDatabases",
 }
 
-# Real ids are this large, so code that squeezes one through a float will lose it here too.
-FIRST_ID = 460_000_000_000_000_000
-
 
 class Model:
     """Full Milvus, in memory.
@@ -59,7 +56,9 @@ class Model:
         self.stale_reads = stale_reads
         self.healthy = True
         self.last_timestamp = 0
-        self._last_id = FIRST_ID
+        # As in Milvus, ids come from the clock: two servers do not give the same ones, and code
+        # that squeezes one through a float loses it.
+        self._last_id = max(int(clock() * 1000), 1) << LOGICAL_BITS
         self.databases = {"default": Database("default", 1)}
 
     def handle(self, method, payload, metadata=None):
