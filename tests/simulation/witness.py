@@ -160,6 +160,9 @@ class Witness:
             for landing in earlier:
                 if {act.kind for act in landing.acts + last.acts} <= {*DELETES}:
                     continue  # their order cannot matter
+                retried = any(act.kind in DELETES and act.fate == "retried" for act in last.acts)
+                if retried and all(act.kind == "update" for act in landing.acts):
+                    continue  # in their first order too the row is gone: an update makes none
                 overtaken = all(a.is_before(b) for a in last.acts for b in landing.acts)
                 assert not overtaken, f"{last.acts} took effect after {landing.acts}"
 
