@@ -7,7 +7,7 @@ from tests.simulation.clock import simulate
 
 def test_holders_go_in_order_whatever_the_order_of_their_names():
     async def hold_all():
-        locks, order = NameLocks(lambda name: None), []
+        locks, order = NameLocks(), []
 
         async def hold(names):
             async with locks.holding(names):
@@ -21,6 +21,22 @@ def test_holders_go_in_order_whatever_the_order_of_their_names():
         return order, bool(locks)
 
     assert simulate(hold_all()) == (["ab", "d", "bc", "c"], False)
+
+
+def test_sharers_go_together_and_none_overtakes_a_holder_that_waits():
+    async def hold_all():
+        locks, starts = NameLocks(), []
+
+        async def hold(shared):
+            async with locks.holding("a", shared=shared):
+                starts.append(round(asyncio.get_running_loop().time() - began))
+                await asyncio.sleep(1)
+
+        began = asyncio.get_running_loop().time()
+        await asyncio.gather(*map(hold, [True, True, False, False, True, True]))
+        return starts
+
+    assert simulate(hold_all()) == [0, 0, 1, 2, 3, 3]
 
 
 def test_a_caller_never_gets_the_answer_to_a_question_asked_before_it_came():

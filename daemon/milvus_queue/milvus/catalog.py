@@ -62,6 +62,7 @@ class Catalog:
         self._epoch = 0
         self._lookups = SharedLookup(self._describe)
         self._refused = RefusedCalls(link)
+        link.locks.real = self.real
 
     def real(self, lane: str) -> str:
         return self.aliases.get(lane, lane)
@@ -121,7 +122,7 @@ class Catalog:
         self._epoch += 1
         for lane in gone:
             self._forget(lane)
-            self._link.may_have_closed()
+            self._link.locks.forget_opened()
 
     def _forget(self, lane: str) -> None:
         self._forget_collection(lane)

@@ -66,8 +66,7 @@ class Dialect:
     reads_everything = False  # for a read that names no fields, or has no filter and no limit
     lists_deleted_ids = False  # in its reply to a delete by id
     forgets_loads = False  # it restarts with every collection released
-    needs_opening = False  # a collection's first call must be made alone
-    changes_one_at_a_time = False  # a collection cannot be indexed or loaded during a write
+    needs_locks = False  # some calls to a collection go wrong if they overlap
 
     def code_of(self, status: Message) -> int:
         """The code that full Milvus gives to this failure."""

@@ -6,7 +6,8 @@ full of the daemon's own rows is none.
 """
 
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from math import inf
 
 import structlog
@@ -22,7 +23,7 @@ from milvus_queue.milvus import faults, methods, proto
 from milvus_queue.milvus.channel import Headers, Transport
 from milvus_queue.milvus.consistency import TICKS_PER_S
 from milvus_queue.milvus.faults import Fault, Outcome
-from milvus_queue.milvus.lite.opener import OPEN_TIMEOUT_S, Opener
+from milvus_queue.milvus.lite.locks import OPEN_TIMEOUT_S, Locks
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.server import Server
 
@@ -64,7 +65,7 @@ class Link:
         self.transport, self.chance, self._live = transport, chance, live
         self._wake = Signal()
         self._probe_wanted = False
-        self._opener = Opener(self._open)
+        self.locks = Locks(self._open)
         self.circuit = Circuit()
         self.server = Server(live.settings.milvus.version)
         # Makes durable what Milvus has acknowledged, for a Milvus that does not do so itself.
@@ -137,29 +138,27 @@ class Link:
 
     async def call(self, method: str, request: Message, timeout_s: float) -> Message:
         """One attempt. Raises `Fault` unless Milvus reports success."""
-        if name := getattr(request, "collection_name", ""):
-            await self.opened(lane_of(request.db_name, name), timeout_s)
-        return await self._call(method, request, timeout_s)
-
-    async def opened(self, lane: str, timeout_s: float | None) -> None:
-        """Wait until the collection can take calls side by side."""
-        if self.server.dialect.needs_opening:
-            await self._opener.wait_for(lane, timeout_s)
-
-    def may_have_closed(self) -> None:
-        """A collection was dropped or renamed, so its name may have to be opened again."""
-        self._opener.forget()
-
-    async def _open(self, lane: str) -> None:
-        database, name = split_lane(lane)
-        request = proto.milvus.DescribeCollectionRequest(db_name=database, collection_name=name)
-        await self._call("DescribeCollection", request, OPEN_TIMEOUT_S)
-
-    async def _call(self, method: str, request: Message, timeout_s: float) -> Message:
         return self.accepted(method, await self.exchange(method, request, timeout_s))
 
     async def exchange(self, method: str, request: Message, timeout_s: float) -> bytes:
-        """One attempt on a collection that is `opened`. The reply may be a refusal."""
+        """One attempt. The reply may be a refusal."""
+        name = getattr(request, "collection_name", "")
+        async with self.locked(method, [lane_of(request.db_name, name)] if name else [], timeout_s):
+            return await self._send_request(method, request, timeout_s)
+
+    def locked(
+        self, method: str, lanes: Sequence[str], timeout_s: float | None
+    ) -> AbstractAsyncContextManager[None]:
+        """A call to these collections that uses `send` must be made inside this."""
+        is_needed = lanes and self.server.dialect.needs_locks
+        return self.locks.holding(method, lanes, timeout_s) if is_needed else nullcontext()
+
+    async def _open(self, lane: str) -> None:
+        method, (database, name) = "DescribeCollection", split_lane(lane)
+        request = proto.milvus.DescribeCollectionRequest(db_name=database, collection_name=name)
+        self.accepted(method, await self._send_request(method, request, OPEN_TIMEOUT_S))
+
+    async def _send_request(self, method: str, request: Message, timeout_s: float) -> bytes:
         for field in ("expr", "dsl"):
             if text := getattr(request, field, ""):
                 setattr(request, field, self.server.dialect.spell(text))
@@ -301,7 +300,7 @@ class Link:
         if self.up:
             self.down_at = now()
         self.reason = fault.reason
-        self._opener.forget()
+        self.locks.forget_opened()
         self.circuit.failed(self._live.settings.circuit.failures)
         if away or self.circuit.state == "open":
             self.away, self._greeted = True, False

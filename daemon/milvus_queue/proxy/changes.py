@@ -59,10 +59,7 @@ class Changes:
         if call.method in methods.FENCED:
             reply = await self._send_fenced(call, lanes)
         else:
-            alone = (
-                self._link.server.dialect.changes_one_at_a_time or call.method in methods.CREATIONS
-            )
-            names = map(self._catalog.real, lanes[:1] if alone else ())
+            names = map(self._catalog.real, lanes[:1] if call.method in methods.CREATIONS else ())
             reply = await self._senders.run(names, partial(self._send, call, lanes, []))
         if is_new:
             await self._mirrors.created(lanes[0], call.seq)
@@ -124,7 +121,7 @@ class Changes:
             if call.method in _AS_WRITES and fenced and self._catalog.known(fenced[0].lane):
                 reply = await self._send_as_write(call, lanes[0], fenced[0])
             else:
-                send = partial(self._relay.send, call, in_a_job=True)
+                send = partial(self._relay.send, call, blocks_others=True)
                 reply = await self._in_flight.send_change(fenced, send)
                 await self._link.sync()
             if call.method in {*methods.REMOVALS, *methods.RELEASES, *methods.LOADS} and lanes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from milvus_queue.concurrency.signals import now
+from milvus_queue.concurrency.tasks import to_the_end
 from milvus_queue.core.errors import MilvusAway, Overloaded
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus import faults, methods, offline, proto
@@ -53,7 +54,11 @@ class Forwarder:
             ]
             for name in everything or call.lanes():
                 await self._await_earlier_writes(call, name)
-        reply = await self._relay.send(call)
+        if self._link.server.dialect.needs_locks and not methods.is_read_only(method):
+            # Lite goes on with a call whose caller has gone, so the lock must outlast the caller.
+            reply = await to_the_end(self._relay.send(call, blocks_others=True))
+        else:
+            reply = await self._relay.send(call)
         if method in proto.METHODS and method not in _NEED_NO_MILVUS:
             self._recent.note(call.lane() or "", method, None, lambda: "only Milvus can answer it")
         if method == "DescribeCollection" and not call.opaque and (lane := call.lane()):

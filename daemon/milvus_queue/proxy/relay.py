@@ -18,18 +18,18 @@ class Relay:
         self._link, self._admission, self._advice = link, admission, advice
         self._recovery = recovery
 
-    async def send(self, call: Call, *, in_a_job: bool = False) -> bytes:
+    async def send(self, call: Call, *, blocks_others: bool = False) -> bytes:
         """Raises `MilvusAway` if the call may be made again, or a `Fault` for the caller to have.
 
-        `in_a_job` is for a call that a sender's job makes, so that others wait for it to end.
+        `blocks_others` is for a call that holds a lock, such as one that a sender's job makes.
         """
         if not await self._link.worth_calling():
             raise self._advice.degraded(call.method, None)
         try:
             async with self._admission.admit(call.size):
-                if in_a_job and not call.is_awaited():  # it would be sent with a longer deadline
+                if blocks_others and not call.is_awaited():  # it would get a longer deadline
                     raise Overloaded("milvus-queue: the call's time ran out before it was sent.")
-                reply = await self.exchange(call, in_a_job=in_a_job)
+                reply = await self.exchange(call, blocks_others=blocks_others)
         except Fault as fault:
             self.raise_if_repeatable(call, fault)
             raise
@@ -49,10 +49,10 @@ class Relay:
         elif call.method in proto.METHODS and call.method not in methods.HEALTH:
             await self._recovery.require_served(call.method, None, reply)
 
-    async def exchange(self, call: Call, *, in_a_job: bool) -> bytes:
+    async def exchange(self, call: Call, *, blocks_others: bool) -> bytes:
         """One attempt. Raises `Fault` if Milvus gives no reply."""
         link, timeout_s = self._link, call.remaining_s()
-        if in_a_job:
+        if blocks_others:
             # A call that is cut off may still land, which stops the collection for a while. So a
             # caller's short deadline ends the caller's wait, and not the call.
             timeout_s = (
@@ -61,13 +61,12 @@ class Relay:
         in_doubt = call.may_have_landed
         call.may_have_landed = not methods.is_read_only(call.method)
         try:
-            for lane in call.lanes() if link.server.dialect.needs_opening else ():
-                await link.opened(lane, timeout_s)
-            if call.send:
-                return await call.send(call.payload, timeout_s)
-            return await link.send(
-                proto.SERVICE + call.method, call.payload, timeout_s, call.headers
-            )
+            lanes = call.lanes() if link.server.dialect.needs_locks else []  # spares a parse
+            async with link.locked(call.method, lanes, timeout_s):
+                if call.send:
+                    return await call.send(call.payload, timeout_s)
+                path = proto.SERVICE + call.method
+                return await link.send(path, call.payload, timeout_s, call.headers)
         except Fault as fault:
             if fault.unapplied:
                 call.may_have_landed = in_doubt

@@ -87,7 +87,7 @@ class WriteThroughs:
         return _answer_of(write)
 
     async def _send(self, call: Call, collection: Collection | None) -> Answer:
-        answer = await self._relay.exchange(call, in_a_job=True)
+        answer = await self._relay.exchange(call, blocks_others=True)
         reply = decode_reply(call.method, answer)
         if (fault := self._link.fault_in(reply)) or call.method not in methods.WRITES:
             return Answer(answer, fault)

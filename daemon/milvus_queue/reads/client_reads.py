@@ -101,7 +101,6 @@ class ClientReads:
         async def send(changed: Message | None) -> bytes:
             async with self._admission.admit(size):
                 timeout_s = max(deadline - now(), 0.001)
-                await self._link.opened(collection.lane, timeout_s)
                 reply = await self._link.exchange(method, changed or request, timeout_s)
             await self._recovery.require_served(method, lane, reply, request.partition_names)
             return reply

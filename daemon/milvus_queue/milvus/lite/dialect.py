@@ -29,8 +29,7 @@ class Lite(Dialect):
     reads_everything = True
     lists_deleted_ids = True
     forgets_loads = True
-    needs_opening = True
-    changes_one_at_a_time = True
+    needs_locks = True
     check_values = staticmethod(values.check_values)
 
     def code_of(self, status: Message) -> int:

@@ -103,6 +103,20 @@ def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     return locked
 
 
+def _rebuilding(build_or_load: Callable[..., None]) -> Callable[..., None]:
+    """Lite writes an index in place, and never loads a collection whose index was cut short."""
+
+    def load(segment: Any, spec: Any, folder: str, *rest: Any) -> None:
+        try:
+            build_or_load(segment, spec, folder, *rest)
+        except Exception:
+            for path in Path(folder).glob(f"{Path(segment.file_path).stem}.{spec.field_name}.*"):
+                path.unlink()
+            build_or_load(segment, spec, folder, *rest)
+
+    return load
+
+
 def _serve(data: Path, path: Path) -> None:
     def end_with_parent() -> None:
         os.read(0, 1)  # returns when the daemon is gone, however it went
@@ -111,9 +125,12 @@ def _serve(data: Path, path: Path) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     from milvus_lite.adapter.grpc.server import run_server
     from milvus_lite.db import MilvusLite
+    from milvus_lite.storage.segment import Segment
 
     # Two first calls at once would each open the collection, and one copy's writes would be lost.
     MilvusLite.get_collection = _one_at_a_time(MilvusLite.get_collection)
+    Segment.build_or_load_index = _rebuilding(Segment.build_or_load_index)
+    Segment.build_or_load_scalar_index = _rebuilding(Segment.build_or_load_scalar_index)
     files = Files(data)
 
     def sync_first(event: str, arguments: tuple[Any, ...]) -> None:
