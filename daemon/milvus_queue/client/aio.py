@@ -12,7 +12,6 @@ from milvus_queue.client.methods import Methods, Result
 from milvus_queue.client.protocol import AGAIN, RETRY_S, Address, Call, Session
 from milvus_queue.core import wire
 from milvus_queue.core.answers import Receipt
-from milvus_queue.core.errors import QueueError
 from milvus_queue.socket_paths import short_path
 
 T = TypeVar("T")
@@ -52,9 +51,10 @@ class _Connection:
 
     async def exchange(self, call: Call) -> wire.Frame:
         while True:
+            head, payload = call.frame(self._session)
             try:
                 async with asyncio.timeout(call.remaining_s()):
-                    reply = await self._try(call)
+                    reply = await self._try(call, head + payload)
                 if call.in_doubt:
                     call.settle_doubt(reply)
                 return reply
@@ -62,14 +62,17 @@ class _Connection:
                 self.hang_up()
                 call.failed(error, self._address.path)
                 await asyncio.sleep(RETRY_S)
+            except BaseException:
+                self.hang_up()  # its answer may still come, and must not be taken for the next
+                raise
 
-    async def _try(self, call: Call) -> wire.Frame:
-        (head, payload), stream = call.frame(self._session), self._stream
+    async def _try(self, call: Call, frame: bytes) -> wire.Frame:
+        stream = self._stream
         if stream is None or stream.transport.is_closing():
             stream = self._stream = await self._connect()
         else:
             stream.reply = asyncio.get_running_loop().create_future()
-        stream.transport.write(head + payload)
+        stream.transport.write(frame)
         sent_before, call.sent = call.sent, True
         try:
             return await stream.reply
@@ -152,11 +155,6 @@ class AsyncClient(Methods[Later[Receipt], Later[Result], Later[dict[str, Any]], 
             while (result := call.answer(await connection.exchange(call))) is AGAIN:
                 pass
             return result
-        except QueueError:
-            raise
-        except BaseException:
-            connection.hang_up()  # its answer may still come, and must not be taken for the next
-            raise
         finally:
             idle.append(connection)
 

@@ -12,7 +12,6 @@ from milvus_queue.client.methods import Methods, Result
 from milvus_queue.client.protocol import AGAIN, RETRY_S, Address, Call, Session
 from milvus_queue.core import wire
 from milvus_queue.core.answers import Receipt
-from milvus_queue.core.errors import QueueError
 from milvus_queue.socket_paths import short_path
 
 _SEND_BUFFER_BYTES, _RECEIVE_BYTES = 4 << 20, 256 << 10
@@ -32,8 +31,8 @@ class _Connection:
 
     def exchange(self, call: Call, patient: bool) -> wire.Frame:
         while True:
+            pieces = head, payload = call.frame(self._session)
             try:
-                pieces = head, payload = call.frame(self._session)
                 link = self._socket or self._connect()
                 try:
                     if (sent := link.sendmsg(pieces)) < len(head) + len(payload):
@@ -59,6 +58,9 @@ class _Connection:
                 self.hang_up()
                 call.failed(error, self._address.path, patient=patient)
                 time.sleep(RETRY_S)
+            except BaseException:
+                self.hang_up()  # its answer may still come, and must not be taken for the next
+                raise
 
     def _connect(self) -> socket.socket:
         path = self._address.path
@@ -125,11 +127,6 @@ class Client(Methods[Receipt, Result, dict[str, Any], None]):
             while (result := call.answer(connection.exchange(call, self.patient))) is AGAIN:
                 pass
             return result
-        except QueueError:
-            raise
-        except BaseException:
-            connection.hang_up()  # its answer may still come, and must not be taken for the next
-            raise
         finally:
             self._idle.append(connection)
 

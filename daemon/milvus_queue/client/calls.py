@@ -5,7 +5,7 @@ from typing import Any
 
 from msgpack import unpackb
 
-from milvus_queue.client.payloads import UNPACKABLE, for_their_fields, pack_items, plain_keys
+from milvus_queue.client.payloads import UNPACKABLE, for_their_fields, pack_items
 from milvus_queue.client.protocol import AGAIN, Call, Session
 from milvus_queue.core import wire
 from milvus_queue.core.answers import Degraded, Receipt
@@ -23,8 +23,7 @@ class WriteCall(Call):
 
     name = "write"
     _number = 0  # in its session; given once it is packed
-    _needs_kinds = False  # some value's meaning depends on its field's type
-    _converted: list[Any] | None = None  # the items, once they hold no such value
+    _repack: wire.Repack | None = None  # the daemon's latest, which gives the fields' types
 
     def __init__(
         self, request: tuple[Any, ...], items: list[Any], timeout: float | None, known: FloatVectors
@@ -35,19 +34,24 @@ class WriteCall(Call):
         request = self.arguments
         if not self._number:
             self._number = session.calls = session.calls + 1
-            items, vectors = self._converted or self._items, self._known.get(request[:2])
-            if request[2] in DELETE_OPS:
-                self._converted = items = plain_keys(items)
-                vectors = ()
+            vectors = () if request[2] in DELETE_OPS else self._known.get(request[:2])
             try:
-                self.payload = b"" if vectors is None else pack_items(items, vectors)
-            except UNPACKABLE as error:
-                if self._converted:
-                    raise InvalidWrite.at(str(error)) from None
-                self.payload, self._needs_kinds, vectors = b"", True, None
-            arguments = (*request, vectors, session.id, self._number)
+                self.payload = b"" if vectors is None else pack_items(self._items, vectors)
+            except UNPACKABLE:
+                self.payload = self._pack_by_field(vectors or ())
+            arguments = (*request, vectors if self.payload else None, session.id, self._number)
             self._head = wire.encode_head("write", arguments, len(self.payload))
         return self._head, self.payload
+
+    def _pack_by_field(self, vectors: tuple[str, ...]) -> bytes:
+        """Empty if the daemon must first be asked for the fields' types. Ids need none."""
+        if not (self._repack or self.arguments[2] in DELETE_OPS):
+            return b""
+        self._items = for_their_fields(self._items, self._repack.kinds if self._repack else {})
+        try:
+            return pack_items(self._items, vectors)
+        except UNPACKABLE as error:
+            raise InvalidWrite.at(str(error)) from None
 
     def answer(self, reply: wire.Frame) -> Any:
         kind, details, payload = reply
@@ -57,9 +61,7 @@ class WriteCall(Call):
             return receipt
         if not isinstance(error := wire.decode_error(kind, details), wire.Repack):
             raise error
-        self._known[self.arguments[:2]] = tuple(error.fields)
-        if self._needs_kinds:
-            self._converted = for_their_fields(self._items, error.kinds)
+        self._repack, self._known[self.arguments[:2]] = error, tuple(error.fields)
         # It is not in the journal, or even a resend would have had its receipt.
         self._number, self.sent, self.in_doubt = 0, False, False
         return AGAIN

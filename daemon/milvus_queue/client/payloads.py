@@ -8,8 +8,7 @@ from typing import Any
 from milvus_queue.client.conversions import converted, plain
 from milvus_queue.core import kinds
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.limits import CALL_ROWS
-from milvus_queue.core.ops import too_many_rows
+from milvus_queue.core.ops import check_row_count
 from milvus_queue.core.packer import packer
 
 UNPACKABLE = (TypeError, ValueError, OverflowError)
@@ -30,8 +29,7 @@ def as_list(data: Any) -> list[Any]:
 
 def pack_items(items: list[Any], float_vectors: Sequence[str] = ()) -> bytes:
     """Raises one of `UNPACKABLE` for a value whose meaning depends on its field's type."""
-    if len(items) > CALL_ROWS:
-        raise too_many_rows()
+    check_row_count(len(items))
     rows = []
     for row in items if float_vectors else ():
         if isinstance(row, dict):
@@ -41,10 +39,6 @@ def pack_items(items: list[Any], float_vectors: Sequence[str] = ()) -> bytes:
                     row[name] = _float32(row[name])
         rows.append(row)
     return pack(rows or items)
-
-
-def plain_keys(items: list[Any]) -> list[Any]:
-    return items if set(map(type, items)) <= {int, str} else for_their_fields(items, {})
 
 
 def for_their_fields(items: list[Any], fields: Mapping[str, kinds.Kind] | None) -> list[Any]:

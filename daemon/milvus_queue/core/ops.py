@@ -114,13 +114,9 @@ def is_erased(item: object) -> bool:
     return type(item) is dict and None in item
 
 
-def too_many_rows() -> InvalidWrite:
-    return InvalidWrite.at(f"a call holds at most {limits.CALL_ROWS:,} rows; split it")
-
-
 def check_row_count(rows: int) -> None:
     if rows > limits.CALL_ROWS:
-        raise too_many_rows()
+        raise InvalidWrite.at(f"a call holds at most {limits.CALL_ROWS:,} rows; split it")
 
 
 def unpack_items(payload: bytes, *, long_lists: bool = False) -> list[Any]:

@@ -13,9 +13,9 @@ class Ages:
         self._ledger, self._now = ledger, asyncio.get_running_loop().time
         self._offset_s = ledger.journal.clock() - self._now()
         self._steps: list[tuple[int, float]] = []  # the first record after each, and its size
-        ledger.effects.append(self._read_clock)
+        ledger.effects.append(lambda first, _heads: self._read_clock(first))
 
-    def _read_clock(self, next_seq: int, heads: object = ()) -> float:
+    def _read_clock(self, next_seq: int) -> float:
         clock = self._ledger.journal.clock()
         before_s, self._offset_s = self._offset_s, clock - self._now()
         if before_s - self._offset_s > timeouts.CLOCK_STEP_S:

@@ -20,11 +20,10 @@ from milvus_queue.milvus.checks import check_again, is_at_most_once
 from milvus_queue.milvus.collection import Collection
 from milvus_queue.milvus.faults import Fault, Outcome
 from milvus_queue.milvus.filters.literals import narrowed
-from milvus_queue.store.bodies import decode
+from milvus_queue.store.bodies import decode, weight
 
 RUN_ROWS = 100_000
 RUN_BYTES = 12 << 20  # of folded rows, so hot keys make for long runs
-ROW_OVERHEAD_BYTES = 500  # what a decoded row takes beyond its payload
 _READ_BETWEEN_YIELDS = 512 << 10
 # Reading, decoding and folding a large write each take long, so other calls are served in between.
 _LARGE_BYTES, _OTHERS_TURN_S = 8 << 20, 0.002
@@ -94,7 +93,7 @@ class RunReader:
                 run.cut = True
                 break
             body = self._ledger.journal.read(seq).body
-            size = len(body or b"") + ROW_OVERHEAD_BYTES * rows
+            size = weight(body, rows)
             try:
                 if size > _LARGE_BYTES:
                     await asyncio.sleep(_OTHERS_TURN_S)

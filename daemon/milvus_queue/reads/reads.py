@@ -168,8 +168,9 @@ class Reads:
         sender = self._senders.of(name)
         if call.opaque or not sender.behind(seq):
             return await self._after_delivery(call, deadline)
-        is_quick = not call.by_rest and await self._overlay.is_quick(call.request, name)
-        if not (is_quick or sender.fault):
+        if not sender.fault and (
+            call.by_rest or not await self._overlay.is_quick(call.request, name)
+        ):
             wait_s = min(DELIVERY_WAIT_S, (deadline - now()) / 4)
             await earlier_writes.delivery(name, wait_s, call.size, seq)
         collection = self._catalog.known(name)

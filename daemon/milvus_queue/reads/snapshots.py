@@ -19,7 +19,6 @@ from milvus_queue.core.ops import ITEMLESS_OPS, Op, Write
 from milvus_queue.core.records import WriteRecord
 from milvus_queue.core.settings import Live
 from milvus_queue.core.state import State, identity
-from milvus_queue.delivery.runs import ROW_OVERHEAD_BYTES
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus.checks import check_again
 from milvus_queue.milvus.collection import Collection
@@ -28,7 +27,7 @@ from milvus_queue.milvus.server import Server
 from milvus_queue.reads.evaluator.effects import Effects
 from milvus_queue.reads.evaluator.pending import Pending
 from milvus_queue.reads.evaluator.rows import Inexact
-from milvus_queue.store.bodies import decode
+from milvus_queue.store.bodies import decode, weight
 from milvus_queue.store.ledger import Ledger
 from roll_journal import Damaged
 
@@ -59,11 +58,6 @@ def in_batches(ledger: Ledger, seqs: Sequence[int]) -> Iterator[list[WriteRecord
         if size >= _BYTES_AT_ONCE or len(batch) >= _RECORDS_AT_ONCE or seq == seqs[-1]:
             yield batch
             batch, size = [], 0
-
-
-def _size_of(record: WriteRecord) -> int:
-    """About what it takes in memory, once it is decoded."""
-    return len(record.body or b"") + ROW_OVERHEAD_BYTES * record.head.rows
 
 
 class Snapshot(Struct, frozen=True):
@@ -142,7 +136,7 @@ class Snapshots:
                     # that fits in one batch never waits for another collection's.
                     if number == 1:
                         await locks.enter_async_context(self._reading_much)
-                    size: float = sum(map(_size_of, batch))
+                    size: float = sum(weight(one.body, one.head.rows) for one in batch)
                     if any(record.head.op == Op.FILTER_DELETE for record in batch):
                         size = inf  # its filter is tested on every earlier row
                     new = await self._workers.run(partial(self._with, new, batch), size)
@@ -154,7 +148,7 @@ class Snapshots:
         collection, size = snapshot.pending.effects.collection, snapshot.size
         first_append = snapshot.first_append
         for record in (record for record in batch if isinstance(record.head, records.Queued)):
-            size += _size_of(record)
+            size += weight(record.body, record.head.rows)
             if size > self._most_bytes:
                 raise Inexact("more is pending than a quarter of [queue] max_memory holds")
             try:

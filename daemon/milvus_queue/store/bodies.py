@@ -5,6 +5,7 @@ import msgspec
 from milvus_queue.core.errors import InvalidWrite
 from milvus_queue.core.ops import ITEMLESS_OPS, Write, expand_floats
 
+_ROW_OVERHEAD_BYTES = 500
 _unpack = msgspec.msgpack.Decoder(Write, ext_hook=expand_floats).decode
 
 
@@ -21,6 +22,6 @@ def decode(body: bytes | None) -> Write:
     return write
 
 
-def weight(body: bytes | None) -> int:
-    """About how many bytes a record with this body takes in memory."""
-    return 500 + len(body or b"")
+def weight(body: bytes | None, rows: int = 1) -> int:
+    """About how many bytes a record with this body takes in memory, once it is decoded."""
+    return len(body or b"") + _ROW_OVERHEAD_BYTES * rows

@@ -130,14 +130,16 @@ class Suspects:
         if write.op not in PARTIAL_ROW_OPS or not was_unseen:
             return False
         row = write.items[place]
-        different = changed_fields(digests(self._schema, row), suspect.now) - self._respelled
-        return different.difference(write.field_ops or ()).isdisjoint(row)
+        return self._differing(row, suspect).difference(write.field_ops or ()).isdisjoint(row)
 
     def _fields_given(self, write: Write, row: Row, suspect: _Suspect) -> set[str]:
         """Those that now hold what the write gives them, whatever the others hold."""
         written = suspect.unexplained & row.keys() if write.op == Op.UPDATE else suspect.unexplained
-        different = changed_fields(digests(self._schema, row), suspect.now) - self._respelled
-        return (written - different).union(write.field_ops or ())
+        return (written - self._differing(row, suspect)).union(write.field_ops or ())
+
+    def _differing(self, row: Row, suspect: _Suspect) -> set[str]:
+        """The fields in which Milvus's present row is not this one."""
+        return changed_fields(digests(self._schema, row), suspect.now) - self._respelled
 
     def _explain_new_keys(self, write: Write, *, is_opaque: bool) -> None:
         """Milvus made the keys of its rows, so they are known by their other fields."""

@@ -175,18 +175,13 @@ class Connection(asyncio.Protocol):
     def _serve_next(self) -> None:
         if self.busy or self._unread or self._transport.is_closing():
             return
-        server, frames = self._server, self._frames
-        server.arriving -= frames.buffered
+        server = self._server
         try:
-            frame = frames.take()
-            if frame and frame[2] and frame[0] not in _ADMITTED:
-                raise InvalidWrite.at(f"malformed frame: a call of {frame[0]!r:.40} has no payload")
+            frame = self._take_frame()
         except InvalidWrite as error:
-            server.arriving += frames.buffered
             server.on_malformed(error)
             self._refuse(error)
             return
-        server.arriving += frames.buffered
         if frame is None:
             if self._paused:
                 self._paused = False
@@ -198,6 +193,16 @@ class Connection(asyncio.Protocol):
             server.handler.write(arguments, payload, self.caller, self._reply)
         else:
             self._task = server.tasks.start(self._answer(frame))
+
+    def _take_frame(self) -> wire.Frame | None:
+        before = self._frames.buffered
+        try:
+            frame = self._frames.take()
+        finally:
+            self._server.arriving -= before - self._frames.buffered
+        if frame and frame[2] and frame[0] not in _ADMITTED:
+            raise InvalidWrite.at(f"malformed frame: a call of {frame[0]!r:.40} has no payload")
+        return frame
 
     async def _answer(self, frame: wire.Frame) -> None:
         try:
