@@ -64,6 +64,11 @@ def test_a_host_that_was_cut_off_destroys_nothing_newer(milvus, name, daemons):
         assert "5 in conflict" in a.cli("status").stdout
         assert "conflict: another writer" in a.cli("trace", name, "new").stdout
         assert "filter-delete at" in a.cli("trace", name, "swept").stdout.split("\n\n")[-1]
+        exported = map(json.loads, a.cli("export").stdout.splitlines())
+        assert [(one["filter"], one["state"]) for one in exported if "filter" in one] == [
+            ('(text == "junk") and not (id in ["new"])', "delivered"),
+            ('(text == "junk") and id in ["new"]', "dead"),
+        ]
         metrics = urllib.request.urlopen(f"{a.http_url}/metrics").read().decode()
         assert "milvus_queue_conflicts_total 5.0" in metrics
         assert a.cli("drain").returncode == a.cli("dead", "retry", "--all").returncode == 1

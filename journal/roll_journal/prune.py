@@ -3,13 +3,15 @@
 import filecmp
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from roll_journal import files
+from roll_journal.commit import Kind
 from roll_journal.errors import Damaged, JournalError, Locked
 from roll_journal.salvage import verify
 from roll_journal.segment import Segment
+from roll_journal.shelf import Shelf
 from roll_journal.tail import tail_of
 
 
@@ -29,6 +31,10 @@ def archive(path: Path, directory: Path) -> None:
     files.make_directory(directory)
     copy = directory / path.name
     if not copy.exists():
+        if (newest := Shelf(directory).segments[-1:]) and _are_strangers(newest[0], Segment(path)):
+            raise JournalError(
+                f"{directory} is the archive of another journal; archive to another directory"
+            )
         with path.open("rb") as source, files.replacing(copy) as target:
             shutil.copyfileobj(source, target)
     elif copy.samefile(path):
@@ -39,6 +45,16 @@ def archive(path: Path, directory: Path) -> None:
     if damage := verify(Segment(copy)).damage:
         copy.unlink()
         raise Damaged(f"the archive copy of {path} failed its check, so it stays: {damage}")
+
+
+def _are_strangers(*segments: Segment) -> bool:
+    """A segment opens with a checkpoint, whose head is its journal's identity."""
+    identities = set()
+    for segment in segments:
+        with closing(segment), suppress(Damaged):  # `verify` is there to report that
+            if (first := next(segment.commits())).kind == Kind.CHECKPOINT:
+                identities.add(first.heads[0])
+    return len(identities) > 1
 
 
 def remove(path: Path) -> None:

@@ -138,6 +138,22 @@ def test_a_segment_stays_if_its_archive_copy_cannot_be_trusted(journal, tmp_path
         assert "another directory" in refused.stderr and oldest.exists()
 
 
+def test_two_journals_never_share_an_archive(journal, own, tmp_path):
+    archive, sealed = tmp_path / "archive", own.roll()
+    (older := tmp_path / "older").mkdir()
+    shutil.copy(sealed, older / f"20200101-0000{sealed.name[13:]}")
+    refused = run("prune", "--older-than", "0", "--archive", older, "--dir", journal, code=74)
+    assert "another journal" in refused.stderr
+    run("prune", "--older-than", "0", "--archive", archive, "--dir", journal)
+    shutil.copytree(older, archive, dirs_exist_ok=True)
+    for command in ("export", "verify"):
+        assert "two journals" in run(command, "--from", archive, "--dir", journal, code=65).stderr
+
+
+def test_a_state_directory_is_no_archive(journal):
+    assert "no segments" in run("export", "--from", journal, code=66).stderr
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to work in another user's directory")
 def test_root_leaves_no_file_that_the_daemons_user_cannot_open(journal):
     for path in [journal, *journal.rglob("*")]:

@@ -68,6 +68,48 @@ def test_someone_who_takes_a_key_during_the_search_keeps_it(site, name, ada, mea
         assert_whole(site, name, [his])
 
 
+def test_someone_elses_dead_letter_under_her_key_is_kept(daemons, standin, name, ada):
+    site = Site(daemons(standin), standin)
+    site.deliver(standin.create(name), ada.row("1"))
+    with standin.faults.refuse_key("1", collection=name):
+        site.deliver(name, ada.row("1", rank=2))
+        site.deliver(name, his := bob("1", text=name))
+    assert erase(site, name, "--filter", ada.filter)["dead_rows"] == 1
+    assert standin.rows(name) == [] and ada.traces(site.daemon.dir) == []
+    site.run("dead", "retry", "--all", "--force")
+    site.queue.flush()
+    assert standin.rows(name) == [his]
+
+
+def test_updates_of_a_row_that_another_host_has_erased_are_named(site, name, ada):
+    site.milvus.admin.upsert(site.milvus.create(name), [ada.row("hers"), bob("his")])
+    site.deliver(name, bob("gone"))
+    site.queue.update(name, {"id": "hers", "text": ada.secret})
+    site.queue.update(name, [{"id": key, "rank": 1} for key in ("his", "gone")])
+    site.queue.wait(site.queue.delete(name, ids=["gone"]))
+    site.milvus.admin.delete(name, ids=["hers"])
+    assert erase(site, name, "--filter", ada.filter, code=1)["unowned"] == ["hers"]
+    erase(site, name, "--ids", "hers")
+    erase(site, name, "--filter", ada.filter)
+    assert ada.traces(site.daemon.dir) == [] and site.milvus.rows(name) == [bob("his", rank=1)]
+
+
+def test_a_second_run_with_the_archive_finds_what_the_first_could_not_reach(
+    site, name, ada, tmp_path
+):
+    archive, guests = tmp_path / "archive", [memory(key, text=ada.secret) for key in "12"]
+    site.deliver(site.milvus.create(name), [*guests, bob("3")])
+    site.run("prune", "--older-than", "0", "--archive", archive)
+    site.queue.update(name, {"id": "1", "user": ada.user})
+    site.deliver(name, ada.row("2"))
+    erase(site, name, "--filter", ada.filter)
+    assert ada.traces(archive)
+    assert erase(site, name, "--filter", ada.filter, "--archive", archive)["versions"] == 2
+    assert erase(site, name, "--filter", ada.filter, "--archive", archive)["keys"] == 0
+    assert ada.traces(site.daemon.dir, archive) == []
+    assert_whole(site, name, [bob("3")], "--from", archive)
+
+
 def test_a_row_that_is_handed_over_during_the_search_is_left_whole(site, name, ada, meanwhile):
     site.deliver(site.milvus.create(name), ada.row("1"))
     meanwhile(lambda: site.queue.wait(site.queue.update(name, {"id": "1", "user": "bob"})))

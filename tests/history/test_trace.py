@@ -84,6 +84,16 @@ def test_a_change_past_the_queue_is_called_one(shared, name):
     assert "are integers" in shared.run("trace", name, "two", code=65).stderr
 
 
+def test_an_update_of_a_row_that_was_made_elsewhere_is_no_deletion(shared, name):
+    shared.milvus.admin.upsert(shared.milvus.create(name), memory("theirs"))
+    shared.queue.wait(shared.queue.update(name, [{"id": k, "rank": 1} for k in ("theirs", "none")]))
+    assert "found no row" in shared.run("trace", name, "none").stdout
+    traced = shared.run("trace", name, "theirs").stdout
+    assert "found no row" not in traced and "no write that went through this queue" in traced
+    audit = shared.json("audit", name, code=1)
+    assert (audit["unexplained"], audit["undeleted"], audit["deleted"]) == (["theirs"], [], 0)
+
+
 def test_a_row_is_found_by_the_id_that_milvus_made(shared, name):
     shared.milvus.create(name, numbered_schema(auto_id=True))
     rows = [{"vector": numbered(n)["vector"], "x": n} for n in range(2)]

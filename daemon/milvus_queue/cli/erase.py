@@ -52,8 +52,8 @@ def erase(
 ) -> None:
     """Delete rows from Milvus, and remove their contents from all that the daemon keeps.
 
-    Only their keys stay. It asks first, other callers go on writing, and it is safe to kill and
-    run again. It exits 1 if it had to leave something.
+    Only their keys, partitions and namespaces stay. It asks first, other callers go on writing,
+    and it is safe to kill and run again. It exits 1 if it had to leave something.
 
     \b
     Example:
@@ -86,7 +86,7 @@ def erase(
     else:
         click.echo(f"{'Would erase' if dry_run else 'Erased'} {_summary(report)}.")
         _print_rest(report, archive)
-    left = (report[kind] for kind in ("left", "undecided", "filters_left", "left_under"))
+    left = (report[kind] for kind in ("left", "unowned", "undecided", "filters_left", "left_under"))
     sys.exit(1 if any(left) else 0)
 
 
@@ -128,6 +128,11 @@ def _print_rest(report: dict[str, Any], archive: Path | None) -> None:
         "left, because the key also holds a row that does not match, or one made from a match; "
         "look with `trace`, and erase with --ids",
         report["left"],
+    )
+    print_keys(
+        "left, because only updates of the key are here, and no row says whose they were. Milvus "
+        "has no such row, so --ids erases nothing but those updates",
+        report["unowned"],
     )
     if report["undecided"]:
         click.echo(

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from collections import Counter
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ import click
 from milvus_queue.cli.failures import Failure
 from milvus_queue.cli.options import ARCHIVE, TIME, Command, Place
 from milvus_queue.core.errors import QueueError
-from milvus_queue.history.reader import History, continues, segments_in
+from milvus_queue.history.reader import History, continues
 from milvus_queue.history.survey import KnownAs
-from roll_journal import Shelf
+from roll_journal.cycle import parse_name
 
 _WORTH_SEALING_BYTES = 64 << 20
 
@@ -40,14 +41,26 @@ def with_span(command: Command) -> Command:
     return decorated
 
 
+def require_archive(archive: Path) -> None:
+    firsts = Counter(found[1] for found in map(parse_name, archive.glob("*.lmdb")) if found)
+    if not firsts:
+        why = f"there are no segments in {archive}; name the directory that holds them"
+        raise Failure(why, os.EX_NOINPUT)
+    if twice := [first for first, count in firsts.items() if count > 1]:
+        raise Failure(
+            f"{archive} mixes two journals, since two of its segments start at record "
+            f"{min(twice)}; move each journal's segments to a directory of its own",
+            os.EX_DATAERR,
+        )
+
+
 def open_history(place: Place, archive: Path | None) -> History:
     """The journal continues an archive of itself. Any other archive is read alone."""
     directory = None
     if not archive:
         directory = place.journal_directory()
-    elif not Shelf(segments_in(archive)).segments:
-        raise Failure(f"there are no segments in {archive}", os.EX_NOINPUT)
     else:
+        require_archive(archive)
         with suppress(Failure, QueueError, PermissionError):  # an archive needs no journal
             directory = found if continues(found := place.journal_directory(), archive) else None
     history = History(place, directory, archive)

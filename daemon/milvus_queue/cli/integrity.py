@@ -11,6 +11,7 @@ import click
 
 from milvus_queue.cli import options
 from milvus_queue.cli.failures import Failure
+from milvus_queue.cli.history import require_archive
 from milvus_queue.cli.options import Place, print_json, print_table, with_place
 from milvus_queue.core.records import DISCARD
 from milvus_queue.store import repair as repairing
@@ -37,12 +38,8 @@ def verify(place: Place, archive: Path | None, as_json: bool) -> None:
       milvus-queue verify
     """
     if archive:
-        if not (segments := Shelf(archive).segments):
-            raise Failure(
-                f"there are no segments in {archive}; name the directory that holds them",
-                os.EX_NOINPUT,
-            )
-        report = _check(segments)
+        require_archive(archive)
+        report = _check(Shelf(archive).segments)
     elif place.position():
         place.ask("roll")  # only a sealed segment can be read from outside the daemon
         sealed = [row for row in place.ask("segments") if not row["live"]]

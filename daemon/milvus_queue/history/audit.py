@@ -155,6 +155,7 @@ class Audit:
 
     def _judge(self, key: Key, events: Iterator[Event]) -> None:
         expected, found, last = Expected(self._schema.partition_key), None, None
+        only_updated = True  # so any row under the key was made elsewhere
         during: list[list[Row]] = []  # what the key held at any time that Milvus may have been read
         for _, seq, packed in events:
             event = msgpack.unpackb(packed, strict_map_key=False)
@@ -165,12 +166,13 @@ class Audit:
             scope, sure, op, row, field_ops = event
             expected.apply(Scope(*scope), Change(Op(op), row, field_ops))
             expected.sure &= sure
-            last = seq
-        if last is None:
+            last, only_updated = seq, only_updated and op == Op.UPDATE
+        if last is not None:
+            self._advance(expected, last, _IN_MILVUS, during)
+        if not (only_updated and expected.sure):
+            self._record(key, expected, found, during)
+        elif found is not None:
             self._findings.unexplained.append(key)
-            return
-        self._advance(expected, last, _IN_MILVUS, during)
-        self._record(key, expected, found, during)
 
     def _advance(
         self, expected: Expected, after: int, before: int, during: list[list[Row]]

@@ -17,6 +17,7 @@ from milvus_queue.history.survey import (
     may_be_related,
     written,
 )
+from milvus_queue.milvus.filters.literals import narrowed, within
 from milvus_queue.store.json_lines import lines_of
 from roll_journal import Damaged, Gap
 
@@ -73,9 +74,14 @@ class Export:
             lines = lines_of(record, found.decoded())
         except Damaged as error:
             return error
+        states = fates.states_of(record, len(lines))
+        if spared := found.fate.spared:  # a delete by filter that took all but some rows
+            [line], text = lines, lines[0]["filter"]
+            texts = narrowed(text, spared), within(text, spared)
+            lines, states = [line | {"filter": one} for one in texts], ["delivered", *states]
         # `enqueue` takes the lines of one collection only, whatever names it was written under.
         home = names.lane if names else fates.destination(record).name or record.head.lane
-        for line, state in zip(lines, fates.states_of(record, len(lines)), strict=True):
+        for line, state in zip(lines, states, strict=True):
             line["collection"] = home
             # Without the journal that follows an archive, nothing says how a write ended.
             line["state"] = (

@@ -48,14 +48,9 @@ def with_body(segment: Segment, record: AnyRecord) -> AnyRecord:
     return Record(record.seq, record.time, record.head, segment.read(record.seq).body)
 
 
-def segments_in(archive: Path) -> Path:
-    """An archive is a directory of segments, or a copy of a whole state directory."""
-    return archive / "segments" if (archive / "segments").is_dir() else archive
-
-
 def continues(directory: Path, archive: Path) -> bool:
     """Whether the journal in `directory` is the one that the archive was pruned from."""
-    with closing(Shelf(segments_in(archive))) as shelf:
+    with closing(Shelf(archive)) as shelf:
         return bool(shelf.read(shelf.segments[-1].first, body=False).head == identity_of(directory))
 
 
@@ -69,8 +64,9 @@ class History:
         self, daemon: DaemonCalls, directory: Path | None, archive: Path | None = None
     ) -> None:
         self._daemon, self.directory = daemon, directory
-        folders = [archive and segments_in(archive), directory and directory / "segments"]
-        self.shelf = Shelf(*filter(None, folders))
+        self.shelf = Shelf(*filter(None, [archive, directory and directory / "segments"]))
+        own = (one.first for one in self.shelf.segments if one.path.parent != archive)
+        self.archived_until = min(own, default=math.inf) if archive else 0
         self.first = self.shelf.segments[0].first if self.shelf.segments else 1
         self.pruned = Gap(1, self.first - 1) if self.first > 1 else None  # at the start
         self.end = self.first  # how far it has been read

@@ -177,10 +177,8 @@ class Survey:
             elif is_write(record):
                 yield written(record, self.fates)
 
-    def writes_to(
-        self, names: KnownAs, start: int | None = None, stop: float = math.inf
-    ) -> Iterator[Written]:
-        for found in self.writes(partial(may_be_related, names, self.fates), start, stop):
+    def writes_to(self, names: KnownAs) -> Iterator[Written]:
+        for found in self.writes(partial(may_be_related, names, self.fates)):
             if belongs(names, self.fates, found.record, found.write):
                 yield found
 

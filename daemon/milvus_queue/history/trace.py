@@ -1,5 +1,6 @@
 """Why one row is, or is not, in Milvus: each write that touched it, and what became of that."""
 
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from milvus_queue.core.errors import QueueError
@@ -18,6 +19,10 @@ from roll_journal import Gap
 
 _PEEK_S = 5.0
 _PAST_THE_QUEUE = "it was changed past this queue, or Milvus lost a write"
+
+
+def _is_update(note: dict[str, Any]) -> bool:
+    return bool(note["op"] == Op.UPDATE.word)
 
 
 class Trace:
@@ -122,6 +127,9 @@ class Trace:
             rows = list(self._stored.rows([self._key], _PEEK_S))
         except QueueError as error:
             unreachable = str(error)
+        # The row may have come from elsewhere, and then the first updates did find it.
+        for note in takewhile(_is_update, self._writes) if rows else ():
+            note.pop("matched", None)
         return {
             "collection": self._stored.lane,
             "key": self._key,
@@ -144,7 +152,7 @@ class Trace:
     def _verdict(self, rows: list[Row]) -> str:
         now = "The row is in Milvus" if rows else "The row is not in Milvus"
         delivered = [n for n in self._writes if n["state"] == "delivered"]
-        effective = [n for n in delivered if n.get("matched") is not False]
+        effective = [n for n in dropwhile(_is_update, delivered) if n.get("matched") is not False]
         cause = f"the {effective[-1]['op']} at {effective[-1]['seq']}" if effective else None
         expected = list(self._expected.rows.values())
         if not self._expected.sure:

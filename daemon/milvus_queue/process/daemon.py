@@ -3,7 +3,8 @@
 import asyncio
 import signal
 import socket
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -170,24 +171,12 @@ class Daemon:
 
     async def _load_caches(self) -> None:
         queue, directory = self._queue, self._launch.directory
-        try:
+        with _if_readable("the catalog cannot be read, and will be fetched again"):
             queue.catalog.load((directory / "catalog").read_bytes(), queue.ledger.state.target)
-        except FileNotFoundError:
-            pass
-        except ValueError as error:
-            log.warning("the catalog is damaged, and will be fetched again", reason=str(error))
-        try:
+        with _if_readable("callers' rights cannot be read, and will be probed again"):
             await queue.rights.roster.load((directory / "rights").read_bytes())
-        except FileNotFoundError:
-            pass
-        except ValueError as error:
-            log.warning("callers' rights are damaged, and will be probed again", reason=str(error))
-        try:
+        with _if_readable("past outages cannot be read, and are forgotten"):
             queue.outages.load((directory / outage_file.NAME).read_bytes())
-        except FileNotFoundError:
-            pass
-        except (OSError, ValueError) as error:
-            log.warning("past outages cannot be read, and are forgotten", reason=str(error))
 
     async def _store(self, name: str, dumped: bytes) -> None:
         def write() -> None:
@@ -196,3 +185,14 @@ class Daemon:
 
         if self._queue.ledger.journal.durable:
             await asyncio.to_thread(write)
+
+
+@contextmanager
+def _if_readable(warning: str) -> Iterator[None]:
+    """For loading a file that the daemon can start without."""
+    try:
+        yield
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError) as error:
+        log.warning(warning, reason=str(error))

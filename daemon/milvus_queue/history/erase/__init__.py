@@ -1,4 +1,6 @@
-"""Forgetting some rows: in Milvus, and in everything that the daemon keeps. Only their keys stay.
+"""Forgetting some rows: in Milvus, and in everything that the daemon keeps.
+
+Only their keys stay, with the names of their partitions and namespaces.
 
     step                                      after a kill here, the next run
     1. find the rows                          starts afresh

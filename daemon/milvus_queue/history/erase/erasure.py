@@ -62,6 +62,7 @@ class Erasure:
             "filter_seqs_left": sorted(plan.left),
             "broken_files": [str(path) for path in self._broken],
             "left": sorted(search.left),
+            "unowned": sorted(search.unowned, key=str),
             "left_under": search.left_under,
             "renamed_to": search.renames.renamed_to,
             "undecided": search.undecided,

@@ -10,7 +10,11 @@ A filter picks a key if Milvus's row, or any version of it in the history, match
     only some of them match
 
 If Milvus has no row, and the key's last whole row in the history does not match, that row counts as
-the one in Milvus: it may be someone else's, dead or waiting for a refill.
+the one in Milvus: it may be someone else's, dead or waiting for a refill. A dead row that does not
+match is never erased, since it may be someone else's only copy.
+
+An update seldom says whose row it is of. If that row is neither in Milvus nor in the history, as
+after another host has erased it, its key is only reported.
 
 Others go on writing, so Milvus is asked again just before each delete. What they wrote to a key
 meanwhile is erased only if it matches, or if it is an update of a row that is erased.
@@ -20,7 +24,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 
 from milvus_queue.core import reducer
 from milvus_queue.core.ops import (
@@ -81,6 +85,7 @@ class Search:
         self.undecided = 0  # versions in the history of which the filter may or may not be true
         self._keyless: list[Row] = []  # Milvus's rows, where the history may lack their keys
         self._maybe: set[Key] = set()  # not in Milvus, and matching only once updates are merged
+        self.unowned: set[Key] = set()  # updated here, with no row anywhere to say whose it was
         stored.catch_up()
         self._surveys = [Survey(history, also=self._reasons.see)]
         self.gaps = self._surveys[0].gaps
@@ -90,6 +95,8 @@ class Search:
         plan.keys |= {*selection.ids, *matching}
         self.renames = Renames(stored, self._surveys[0], self._is_chosen)
         self._find_versions(self._choose_keys(matching))
+        self.unowned -= {*plan.keys, *self.left}
+        self.unowned -= {row[self._schema.key] for row in stored.rows([*self.unowned])}
         self._filters.add_to_plan(has_gaps=bool(self.gaps))
         self.left_under = self._count_unsure() if self.renames.unsure else {}
         self._reasons.add_to(plan, history.shelf, self.texts.telling())
@@ -146,21 +153,36 @@ class Search:
         Returns those with an update that may have made them match, and those of `keys` that were
         last written with a whole row which does not match.
         """
-        text, maybe, reused = self._selection.filter, set(), set()
+        text, maybe, reused, erased = self._selection.filter, set(), set(), set()
         whole, partial = (matcher(text, self._schema, partial=flag) for flag in (False, True))
         named = set(re.findall(r"\w+", text)) - {self._schema.key}
         for _, (_, key, (op, row, _)) in self._rows():
-            if key is None or op == Op.DELETE or is_erased(row):
+            if key is None or op == Op.DELETE:
                 continue
+            if is_erased(row):
+                erased.add(key)
+                continue
+            if op in WHOLE_ROW_OPS:
+                erased.discard(key)
             verdict = whole(row) if op in WHOLE_ROW_OPS else partial(row)
             if verdict:
                 keys.add(key)
                 reused.discard(key)
             elif verdict is False and op in WHOLE_ROW_OPS and key in keys:
                 reused.add(key)
-            elif verdict is None and op not in WHOLE_ROW_OPS and not named.isdisjoint(row):
-                maybe.add(key)
+            elif verdict is None and op not in WHOLE_ROW_OPS:
+                self.unowned.add(key)
+                if not named.isdisjoint(row):
+                    maybe.add(key)
+        keys.update(self._left_in_the_archive(erased) if erased else ())
         return maybe, reused
+
+    def _left_in_the_archive(self, erased: set[Key]) -> Iterator[Key]:
+        """A run that was not given the archive may have erased the only version that matched."""
+        archived_until = self._history.archived_until
+        for _, part in takewhile(lambda one: one[0].record.seq < archived_until, self._rows()):
+            if part.key in erased and part.change.row and not is_erased(part.change.row):
+                yield part.key
 
     def _hold_others(self, keys: list[Key]) -> bool:
         """Whether any of these keys has a row that does not match."""
@@ -196,10 +218,12 @@ class Search:
                 self._filters.see(found)
             else:
                 for part in parts_of(found, self._schema):
+                    if part.change.op in WHOLE_ROW_OPS and not is_erased(part.change.row):
+                        self.unowned.discard(part.key)
                     if part.key in others or part.key in self._maybe:
                         self._follow(lives[part.key], found, part)
                     elif part.change.op != Op.DELETE:
-                        self._judge(found.record.seq, part)
+                        self._judge(found, part)
         for key, by_scope in lives.items():
             for life in (life for life in by_scope.values() if life.matched):
                 # A life that still matches cannot be the row in Milvus, since that does not.
@@ -212,14 +236,24 @@ class Search:
     def _is_match(self, row: Row) -> bool:
         return is_erased(row) or bool(self._matches and self._matches(row))
 
-    def _judge(self, seq: int, part: Part) -> None:
+    def _judge(self, found: Written, part: Part) -> None:
         place, key, (op, row, _) = part
         if is_erased(row) or key in self.left:
             return
         if key in self.plan.keys or (key is None and self._is_keyless_match(row)):
-            self._erase(key, seq, place, row)
+            if not self._is_anothers_dead_row(found, part):
+                self._erase(key, found.record.seq, place, row)
         elif self._matches and op in WHOLE_ROW_OPS and self._matches(row) is None:
             self.undecided += 1
+
+    def _is_anothers_dead_row(self, found: Written, part: Part) -> bool:
+        (place, _, (op, row, _)), fate = part, found.fate
+        is_dead = fate.state == "dead" and (fate.dead_rows is None or place in fate.dead_rows)
+        return is_dead and op in WHOLE_ROW_OPS and self._is_other(row)
+
+    def _is_other(self, row: Row) -> bool:
+        """Whether the filter surely does not match this whole row."""
+        return self._matches is not None and self._matches(row) is False
 
     def _is_keyless_match(self, row: Row) -> bool:
         if self._is_match(row):
@@ -309,10 +343,9 @@ class Search:
             for part in parts_of(found, self._schema):
                 key, (op, row, _) = part.key, part.change
                 if key in self._picked and found.record.seq < deleted_at.get(key, stop):
-                    surely_another = self._matches and self._matches(row) is False
                     # With no whole row before it, an update is of the row that was picked.
                     chosen = (
-                        key in deleted_at and not surely_another
+                        key in deleted_at and not self._is_other(row)
                         if op in WHOLE_ROW_OPS
                         else not lives[key]
                     )

@@ -54,6 +54,11 @@ def narrowed(text: str, left_out: str) -> str:
     return f"({text}) and not ({left_out})" if left_out else text
 
 
+def within(text: str, kept: str) -> str:
+    """A filter for the rows that `narrowed` leaves out."""
+    return f"({text}) and {kept}"
+
+
 def respell_for_full_milvus(text: str) -> str:
     """The same filter, with the two kinds of literal that full Milvus misreads spelt another way.
 
