@@ -145,7 +145,7 @@ class Queue:
 
         own, hashers = authorization(token or ""), Workers("scrypt", int(threads))
         self.rights = Rights(link, catalog, own, target, store_rights, hashers)
-        access = Access(link, catalog, self.rights, earlier, advice)
+        access = Access(link, self.rights, advice)
         relay = Relay(link, self.read_admission, recovery, advice)
         through = WriteThroughs(senders, intake, in_flight, relay, room)
         writes = Writes(

@@ -1,5 +1,7 @@
 """Calls that must come after queued writes, and the catalog that follows them."""
 
+import json
+
 import grpc
 import pytest
 from pymilvus import DataType, MilvusException
@@ -211,3 +213,19 @@ def test_a_change_whose_reply_has_no_plain_status_is_relayed(rig, name):
     assert not rig.port.raw().call("AlterCollectionSchema", collection_name=name).alter_status.code
     with fails_with(grpc.StatusCode.UNIMPLEMENTED):
         rig.port.raw().call("DropNamespace", collection_name=name)
+
+
+def test_a_dropped_namespace_is_recorded_as_that_namespace_alone(rig, name):
+    rig.port.create(name)
+    rig.milvus.faults.answer(b"", method="DropNamespace")
+    rig.port.raw().call("DropNamespace", collection_name=name, namespace_name="tenant")
+    line = json.loads(rig.daemon.cli("export", "--collection", name).stdout)
+    assert (line["op"], line["namespace"]) == ("truncate", "tenant")
+
+
+def test_on_lite_a_drop_through_an_alias_drops_the_collection(lite_rig, name):
+    lite_rig.client.create_alias(lite_rig.port.create(name), f"{name}_alias")
+    lite_rig.client.upsert(name, memory("a"))
+    lite_rig.client.drop_collection(f"{name}_alias")
+    with pytest.raises(MilvusException, match="code=100"):
+        lite_rig.client.upsert(name, memory("b"))

@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from milvus_queue.core.errors import MilvusAway, OutcomeUnknown, QueueFull
 from milvus_queue.core.settings import Admission, Queue
+from milvus_queue.proxy.call import Call
 from tests.simulation.milvus import LOST_REPLY, Trouble, refusal
 from tests.simulation.setups import heal, on_writes, outage
-from tests.simulation.world import GaveUp, row, simulated
+from tests.simulation.world import GaveUp, row, rows_request, schema, simulated
 from tests.support.model import Code
+from tests.support.raw import authorization
 from tests.support.samples import numbered, numbered_schema
 
 
@@ -99,3 +101,26 @@ async def test_a_drop_that_timed_out_does_not_land_after_the_next_creation(world
     await world.call("CreatePartition", collection_name="c", partition_name="p")
     await asyncio.sleep(30)
     assert world.model.collection("c").partitions == ["_default", "p"]
+
+
+@pytest.mark.parametrize("has_deadline", [True, False])
+@simulated
+async def test_a_call_that_landed_while_its_callers_rights_were_being_learnt(world, has_deadline):
+    world.milvus.root_token = "root:secret"
+    world.create("auto", auto_id=True)
+    world.restart()
+    await asyncio.sleep(5)
+    world.queue.rights.roster.save = lambda: asyncio.sleep(3)
+    request = rows_request("Insert", "auto", [row(None)], schema(auto_id=True).to_dict()["fields"])
+    if has_deadline:
+        assert not (await world.call("Insert", request, 0.5)).status.code
+        return
+    payload, headers = (
+        request.SerializeToString(),
+        [("authorization", authorization("root:secret"))],
+    )
+    with pytest.raises(GaveUp):
+        await world.ask(lambda queue: queue.calls.serve(Call("Insert", payload, headers)), 0.5)
+    await outage(world)
+    with pytest.raises(OutcomeUnknown):
+        await world.call("Insert", request, 3)

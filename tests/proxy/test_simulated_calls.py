@@ -14,7 +14,7 @@ from milvus_queue.proxy.call import Call
 from tests.simulation.milvus import Trouble, refusal
 from tests.simulation.oracle import THROUGH
 from tests.simulation.setups import heal, on_writes, outage
-from tests.simulation.world import row, simulated
+from tests.simulation.world import row, rows_request, schema, simulated
 from tests.support.model import Code
 
 MINUTE = 60
@@ -250,3 +250,44 @@ async def test_a_truncate_is_in_the_history_though_its_collection_was_hard_to_lo
 async def test_the_collections_that_a_call_names_are_found_for_every_method(world):
     for method in proto.METHODS:
         assert Call(method, b"", []).lanes() == []
+
+
+@simulated
+async def test_a_call_that_is_held_in_a_pause_goes_on_when_its_own_cause_passes(world):
+    await world.queue.commands.pause("a", True)
+    began = world.now()
+    world.milvus.trouble = lambda call: (
+        refusal(503) if call.method == "Query" and world.now() < began + 1 else None
+    )
+    assert not (await query(world, timeout_s=30)).status.code
+    assert 1 < world.now() - began < 3
+
+
+@pytest.mark.parametrize("method", ["LoadCollection", "AlterIndex"])
+@simulated
+async def test_steady_changes_to_one_collection_delay_no_lookup_of_another(world, method):
+    async def change():
+        while True:
+            begin(world.call(method, collection_name="a"))
+            await asyncio.sleep(0.02)
+
+    world.milvus.latency_s = lambda: 0.02
+    changing = begin(change())
+    await asyncio.sleep(1)
+    world.create("c")
+    for name in ("c", "a") if method == "LoadCollection" else ("c",):
+        assert await world.queue.refresher.look_up(name, 0.5)
+    changing.cancel()
+
+
+@simulated
+async def test_with_tokens_a_write_to_a_dropped_collection_is_refused_as_without(world):
+    world.milvus.root_token = "root:secret"
+    world.restart()
+    request = rows_request("Upsert", "a", [row(2)], schema().to_dict()["fields"])
+    await world.call("Upsert", request)
+    await world.drained()
+    world.model.call("DropCollection", proto.milvus.DropCollectionRequest(collection_name="a"))
+    await world.call("Upsert", request)
+    await asyncio.sleep(10)
+    assert (await world.call("Upsert", request, 1)).status.code == 100

@@ -47,7 +47,8 @@ def test_milvus_ends_as_if_each_write_were_applied_once_in_order(play, first):
 
 
 @pytest.mark.parametrize(
-    "seed", [4415, 7958, 9110, 9880, 15586, 17206, 20070, 25087, 27585, 51129, 56754, 87629, 88613]
+    "seed",
+    [4415, 7958, 9110, 9880, 15586, 17206, 20070, 25087, 27585, 51129, 56754, 87629, 88613, 93125],
 )
 def test_rare_histories_that_the_soak_found(play, seed):
     play(seed)

@@ -2,7 +2,7 @@
 away. It is a cache: whoever needs the truth about a name calls `describe`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 
@@ -24,6 +24,7 @@ from milvus_queue.milvus.refused import RefusedCalls
 
 LOADED = (common.LoadStateLoading, common.LoadStateLoaded)
 _NO_INDEX = 700
+_CHANGED_NAMES = 1000  # that are told apart; past this, every lookup under way starts again
 
 
 @dataclass
@@ -59,7 +60,9 @@ class Catalog:
         self._aliases_of: dict[str, list[str]] = {}
         self._name_of: dict[int, str] = {}  # by collection id
         self._default_database = ""  # a hosted service may have a name of its own for it
-        self._epoch = 0
+        self._changes = 0  # a count, by which a lookup knows those that came after it began
+        self._changed_at: dict[str, int] = {}  # by name
+        self._all_changed_at = 0
         self._lookups = SharedLookup(self._describe)
         self._refused = RefusedCalls(link)
         link.locks.real = self.real
@@ -117,12 +120,26 @@ class Catalog:
         found = self.known(lane)
         return found and (found.described, *found.details)
 
-    def outdate(self, gone: Iterable[str] = ()) -> None:
-        """Milvus has changed, so no answer that is already on its way can be believed."""
-        self._epoch += 1
-        for lane in gone:
+    def outdate(self, lanes: Sequence[str] = ()) -> None:
+        """These collections have changed or, with none named, any may have.
+
+        So no answer about them that is already on its way can be believed.
+        """
+        self._changes += 1
+        self._changed_at |= dict.fromkeys([*lanes, *map(self.real, lanes)], self._changes)
+        if not lanes or len(self._changed_at) > _CHANGED_NAMES:
+            self._all_changed_at, self._changed_at = self._changes, {}
+
+    def _is_unchanged(self, lane: str, since: int) -> bool:
+        changed_at = (self._changed_at.get(name, 0) for name in self.names_of(lane))
+        return max(self._all_changed_at, *changed_at) <= since
+
+    def remove(self, lanes: Iterable[str]) -> None:
+        """Milvus has just dropped these names, or given them another meaning."""
+        self.outdate()
+        self._link.locks.forget_opened()
+        for lane in lanes:
             self._forget(lane)
-            self._link.locks.forget_opened()
 
     def _forget(self, lane: str) -> None:
         self._forget_collection(lane)
@@ -144,17 +161,17 @@ class Catalog:
         database, name = split_lane(lane)
         request = milvus.DescribeCollectionRequest(db_name=database, collection_name=name)
         while True:
-            epoch = self._epoch
+            since = self._changes
             try:
                 described = await self._call("DescribeCollection", request)
-                if epoch == self._epoch:
+                if self._is_unchanged(lane, since):
                     collection = self._keep(lane, described)
                     self._note_aliases(collection, collection.aliases)
                     return collection
             except Fault as fault:
                 if fault.code not in faults.NOT_FOUND:
                     raise
-                if epoch == self._epoch:
+                if self._is_unchanged(lane, since):
                     self._forget(lane)
                     raise
 
@@ -234,7 +251,7 @@ class Catalog:
 
     async def _refresh(self, lane: str, *, quick: bool = False) -> Collection:
         while True:
-            epoch, before = self._epoch, self.known(lane)
+            since, before = self._changes, self.known(lane)
             collection = await self.describe(lane)
             ask = partial(self._ask_of, collection)
             keeps_indexes = quick and collection is before and collection.indexes
@@ -242,7 +259,7 @@ class Catalog:
             indexes = None if keeps_indexes else await ask("DescribeIndex")
             load = await ask("GetLoadState")
             released = await self._released(collection, partitions, load)
-            if epoch == self._epoch:
+            if self._is_unchanged(lane, since):
                 break
         collection = self.collections.get(collection.lane, collection)
         if partitions:

@@ -28,6 +28,7 @@ class Feature(Enum):
     HYBRID_SEARCH = _Support("a hybrid search", (2, 4, 0))
     AS_OF_READS = _Support("a read as of a past time", (2, 5, 0))  # and it must pass a trial
     SEARCH_ITERATOR_V2 = _Support("a search iterator that goes by the last score", (2, 5, 5))
+    ADDS_FIELDS = _Support("adding a field to a collection", (2, 6, 0))
     RANKING_FUNCTIONS = _Support("a ranker as a function, or without norm_score", (2, 6, 0))
     PARTIAL_UPDATE = _Support("an update or a partial upsert", (2, 6, 2))
     NAMESPACES = _Support("a namespace", (2, 6, 2))

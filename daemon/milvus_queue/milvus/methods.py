@@ -22,16 +22,18 @@ FENCED = frozenset(
 
 # These would undo a drop, so they wait for one that is under way or may still land.
 CREATIONS = frozenset({"CreateCollection", "CreatePartition"})
-# The rest of these only change what the catalog holds.
-CHANGES = FENCED | frozenset(
-    {"CreateCollection", "CreatePartition", "CreateIndex", "AlterIndex", "DropIndex"}
-    | {"LoadCollection", "LoadPartitions", "CreateDatabase", "DropDatabase", "RestoreSnapshot"}
-    | {"AlterDatabase"}
+# The others among these only change what the catalog holds.
+CHANGES = frozenset(
+    {*FENCED, *CREATIONS, *LOADS, "CreateIndex", "AlterIndex", "DropIndex"}
+    | {"CreateDatabase", "AlterDatabase", "DropDatabase", "RestoreSnapshot"}
 )
 
 HEALTH = frozenset({"CheckHealth", "GetComponentStates"})
 
-_READ_ONLY = frozenset({*READS, "Connect", "AllocTimestamp", "CheckHealth"})
+_READ_ONLY = frozenset(
+    {*READS, "Connect", "AllocTimestamp", "CheckHealth", "BatchDescribeCollection"}
+    | {"RunAnalyzer", "CalcDistance", "ComputePhraseMatchSlop"}
+)
 _READ_ONLY_PREFIXES = ("Describe", "Get", "Has", "List", "Show", "Select")
 
 

@@ -37,7 +37,8 @@ class StaleSchema(InvalidWrite):
 def request_of(lane: str, message: Message) -> Request:
     """Its op is not known until the message is decoded against the schema."""
     database, collection = split_lane(lane)
-    partition, namespace = getattr(message, "partition_name", ""), namespace_of(message)
+    partition = getattr(message, "partition_name", "")
+    namespace = getattr(message, "namespace_name", None) or namespace_of(message)  # of a drop
     return Request(database, collection, Op.UNKNOWN, partition, namespace, _field_ops(message))
 
 

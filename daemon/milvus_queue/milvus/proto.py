@@ -50,6 +50,11 @@ def has_option(method: str, field: str) -> bool:
     return field in METHODS[method].input_type.fields_by_name
 
 
+def method_of(request: Message) -> str:
+    """For a read, whose request is named for its method."""
+    return str(request.DESCRIPTOR.name).removesuffix("Request")
+
+
 def namespace_of(request: Message) -> str | None:
     given = "namespace" in request.DESCRIPTOR.fields_by_name and request.HasField("namespace")
     return str(request.namespace) if given else None

@@ -72,9 +72,8 @@ class Refresher:
             if self._catalog.summary(lane) != before:
                 await self.save()
 
-    async def changed_in_milvus(self, lanes: list[str]) -> None:
-        """A call through the port has changed these collections, or may have."""
-        self._catalog.outdate()
+    async def look_again(self, lanes: list[str]) -> None:
+        """Learn what a call through the port has made of these collections."""
         for lane in lanes:
             with suppress(Fault):
                 await answer_within(timeouts.VALIDATION_WAIT_S, self._thorough(lane))

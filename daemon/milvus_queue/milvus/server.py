@@ -1,4 +1,4 @@
-"""What this server can do. Every decision that depends on Milvus's version is made here.
+"""What this server can do. `dialect.py` says which release brought each feature.
 
 A server drops request fields that it does not know, and says nothing. So sending an option to a
 server that lacks it does not fail: it stores something else. An unknown version therefore has no
@@ -55,6 +55,9 @@ class Server:
         if (features := self.dialect.features) is not None:
             return feature in features
         return (self.release or (0, 0, 0)) >= feature.value.since
+
+    def may_have(self, feature: Feature) -> bool:
+        return self.has(feature) or (self.dialect.features is None and self.release is None)
 
     def require(self, write: Write) -> None:
         """Raises `InvalidWrite` if the write uses a feature that this server would ignore."""

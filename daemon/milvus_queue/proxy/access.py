@@ -1,13 +1,14 @@
 """The rights of a call's own token, as each step of serving the call needs them."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 from milvus_queue.delivery.advice import Advice
 from milvus_queue.milvus import methods, offline, proto, writes
-from milvus_queue.milvus.catalog import Catalog
+from milvus_queue.milvus.collection import Collection
 from milvus_queue.milvus.link import Link
 from milvus_queue.proxy.call import Call
-from milvus_queue.reads.read_your_writes import ReadYourWrites
 from milvus_queue.rights.rights import Rights, Unverified
 
 _UNDELIVERABLE = "a write that the daemon's token cannot deliver"
@@ -18,9 +19,7 @@ class Access:
     """A check raises Milvus's refusal as a `Fault`, or `MilvusAway` if only Milvus can say."""
 
     _link: Link
-    _catalog: Catalog
     _rights: Rights
-    _earlier_writes: ReadYourWrites
     _advice: Advice
 
     async def admit(self, call: Call) -> None:
@@ -38,14 +37,10 @@ class Access:
             why = f"This token has not been seen to hold {call.method} on {lane}."
             raise self._advice.degraded(call.method, None, why) from None
 
-    async def why_not_queueable(self, call: Call, lane: str) -> str | None:
+    async def why_not_queueable(self, call: Call, lane: str, collection: Collection) -> str | None:
         """What kind of write it is, if delivery needs a right that the daemon or caller lacks."""
         if not self._rights.enforced:
             return None
-        if not (self._catalog.known(lane) or self._link.away):
-            await self._earlier_writes.resolve(call.method, lane, call.patience_s())
-        if not (collection := self._catalog.known(lane)):
-            return _UNDELIVERABLE
         needed = writes.delivering_methods(collection, self._link.server, call.method)
         # An insert is delivered as an upsert, which removes any row that has its key.
         replaces = call.method == "Insert" and "Upsert" in needed
@@ -72,6 +67,8 @@ class Access:
         """After a call, learn its caller's other rights on the collections that it named."""
         if self._rights.enforced and call.method in proto.METHODS:
             changed = call.method in methods.CHANGES
-            await self._rights.prepare(
-                call.authorization, call.database, call.lanes(), changed=changed
-            )
+            with suppress(TimeoutError):  # the caller is owed its answer in time
+                async with asyncio.timeout(call.share_of_patience_s()):
+                    await self._rights.prepare(
+                        call.authorization, call.database, call.lanes(), changed=changed
+                    )

@@ -62,7 +62,7 @@ class Changes:
             names = map(self._catalog.real, lanes[:1] if call.method in methods.CREATIONS else ())
             reply = await self._senders.run(names, partial(self._send, call, lanes, []))
         if is_new:
-            await self._mirrors.created(lanes[0], call.seq)
+            await self._mirrors.created(lanes[0], call.seq, call.arrived_at)
         elif lanes and call.method in methods.LOADS:
             self._mirrors.note_use(lanes[0])
         for lane in lanes:
@@ -117,6 +117,10 @@ class Changes:
         removes = call.method in ("DropCollection", "RenameCollection") and lanes
         if mirror := self._mirrors.of(lanes[0]) if removes else None:
             mirror.is_being_dropped = True
+        # Lite drops or renames the collection behind an alias.
+        changed = [self._catalog.real(lanes[0]), *lanes[1:]] if removes else lanes
+        # Some frameworks load before every call, and lookups would never stop starting again.
+        is_repeated_load = self._is_load_of_loaded(call, lanes)
         try:
             if call.method in _AS_WRITES and fenced and self._catalog.known(fenced[0].lane):
                 reply = await self._send_as_write(call, lanes[0], fenced[0])
@@ -125,14 +129,20 @@ class Changes:
                 reply = await self._in_flight.send_change(fenced, send)
                 await self._link.sync()
             if call.method in {*methods.REMOVALS, *methods.RELEASES, *methods.LOADS} and lanes:
-                await self._follow(call, lanes, reply)
+                await self._follow(call, changed, reply)
             return reply
         finally:
             if not lanes or call.method in ("RenameCollection", "RestoreSnapshot"):
                 self._refresher.sweep_soon()  # it has changed names that are not among `lanes`
-            await self._refresher.changed_in_milvus(lanes)
+            if not (is_repeated_load and self._is_load_of_loaded(call, lanes)):
+                self._catalog.outdate(() if call.method in methods.FENCED else lanes)
+            await self._refresher.look_again(changed)
             if mirror and mirror.lane in self._catalog.collections:
                 mirror.is_being_dropped = False  # Milvus has refused
+
+    def _is_load_of_loaded(self, call: Call, lanes: list[str]) -> bool:
+        known = self._catalog.known(lanes[0]) if lanes and call.method in methods.LOADS else None
+        return known is not None and known.is_wholly_loaded
 
     async def _send_as_write(self, call: Call, lane: str, sender: Sender) -> bytes:
         request = mutations.request_of(lane, call.request)
@@ -150,7 +160,7 @@ class Changes:
         if self._link.fault_in(decode_reply(call.method, reply)):
             return
         if call.method in methods.REMOVALS:
-            catalog.outdate(lanes[-1:] if "Alias" in call.method else lanes)
+            catalog.remove(lanes[-1:] if "Alias" in call.method else lanes)
         elif known := catalog.known(lanes[0]):
             _note_load(known, call)
         if call.method == "RenameCollection" and len(set(lanes)) == 2:

@@ -24,8 +24,8 @@ from milvus_queue.reads.recent import RecentCalls
 from milvus_queue.store.ledger import Ledger
 
 MIRROR_HEADER = "milvus-queue-mirror-age"  # in seconds; only on a reply from the mirror
-# A health check is meant to fail in an outage.
-_NEED_NO_MILVUS = offline.METHODS | methods.STATISTICS | methods.HEALTH
+# `check` names none of these: they are answered in an outage, or are meant to fail in one.
+_FINE_IN_AN_OUTAGE = offline.METHODS | methods.STATISTICS | methods.HEALTH
 _TIMESTAMP_WINDOW_S = 5.0  # pymilvus asks for a timestamp straight after a CreateIndex
 
 
@@ -49,17 +49,15 @@ class Forwarder:
         if method in methods.READS and (lane := call.lane()):
             return await self._read(call, lane)
         if method in methods.AFTER_WRITES:
-            everything = [
-                sender.lane for sender in self._senders.with_work() if method == "FlushAll"
-            ]
-            for name in everything or call.lanes():
+            senders = self._senders.with_work() if method == "FlushAll" else []
+            for name in [sender.lane for sender in senders] or call.lanes():
                 await self._await_earlier_writes(call, name)
         if self._link.server.dialect.needs_locks and not methods.is_read_only(method):
             # Lite goes on with a call whose caller has gone, so the lock must outlast the caller.
             reply = await to_the_end(self._relay.send(call, blocks_others=True))
         else:
             reply = await self._relay.send(call)
-        if method in proto.METHODS and method not in _NEED_NO_MILVUS:
+        if method in proto.METHODS and method not in _FINE_IN_AN_OUTAGE:
             self._recent.note(call.lane() or "", method, None, lambda: "only Milvus can answer it")
         if method == "DescribeCollection" and not call.opaque and (lane := call.lane()):
             await self._learn(lane, reply)
@@ -83,7 +81,7 @@ class Forwarder:
     async def _read(self, call: Call, lane: str) -> bytes:
         def changed(request: Message, send: Send | None) -> Call:
             """The overlay asks for each search of a hybrid one by itself."""
-            method = request.DESCRIPTOR.name.removesuffix("Request")
+            method = proto.method_of(request)
             payload, timeout_s = request.SerializeToString(), call.remaining_s()
             sent = Call(method, payload, call.headers, timeout_s, send, call.opaque, call.size)
             sent.request = request
@@ -118,7 +116,8 @@ class Forwarder:
         else:
             news = not (known and known.is_described_by(described))
         if news:
-            await self._refresher.changed_in_milvus([lane])
+            self._catalog.outdate([lane])
+            await self._refresher.look_again([lane])
 
     async def substitute(self, call: Call) -> bytes | None:
         """The daemon's own reply to a call that Milvus cannot answer now, if it has one."""

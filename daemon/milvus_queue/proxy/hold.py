@@ -82,17 +82,11 @@ class Holder:
             return False
         with self._room.place(cause or (sender.lane if sender else "its turn"), call.size):
             self._note_held(call)
-            if (
-                sender
-                and isinstance(refusal, MilvusAway)
-                and (sender.paused or sender.behind(call.seq))
-            ):
-                return await sender.changed.until(
-                    lambda: not (sender.held_up and (sender.paused or sender.behind(call.seq))),
-                    patience_s,
-                )
             delay_s = backoff_s(tries, _FIRST_RETRY_S, _LONGEST_RETRY_S, link.chance())
-            await asyncio.sleep(min(delay_s, patience_s))
+            if not sender:
+                await asyncio.sleep(min(delay_s, patience_s))
+            elif await sender.changed.until(lambda: not sender.held_up, min(delay_s, patience_s)):
+                return True
             return delay_s < patience_s
 
     def _note_held(self, call: Call) -> None:

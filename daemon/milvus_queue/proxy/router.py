@@ -47,8 +47,13 @@ class Router:
             if call.method in methods.WRITES:
                 self._refusals.note(error, call.request.collection_name)
             raise
+        try:
+            await self._access.prepare_for_outage(call)
+        except BaseException:  # the call has been carried out, and its caller will not hear so
+            call.may_have_landed = not methods.is_read_only(call.method)
+            self._outcomes.note_failure(call)
+            raise
         self._outcomes.note_answer(call)
-        await self._access.prepare_for_outage(call)
         return reply
 
     async def await_milvus(self, call: Call) -> None:

@@ -66,9 +66,13 @@ class Writes:
                 return await self._act(call, lane, request, await self._judge(call, lane, request))
 
     async def _judge(self, call: Call, lane: str, request: Request) -> Judgement:
-        """By the cached schema, unless that has none or finds fault with the write's values."""
-        if what := await self._access.why_not_queueable(call, lane):
-            return NotQueueable(what)
+        judgement = await self._judge_by_schema(call, lane, request)
+        collection = judgement.prepared.collection if isinstance(judgement, Valid) else None
+        what = await self._access.why_not_queueable(call, lane, collection) if collection else None
+        return NotQueueable(what) if what else judgement
+
+    async def _judge_by_schema(self, call: Call, lane: str, request: Request) -> Judgement:
+        """By the cached one, unless there is none or it finds fault with the write's values."""
         match judgement := await self._judge_by_cache(call, lane, request):
             case Valid() | NotQueueable(by_its_values=False):
                 return judgement

@@ -25,13 +25,16 @@ from milvus_queue.delivery.sender import Sender
 from milvus_queue.delivery.senders import Senders
 from milvus_queue.milvus import consistency, provisional
 from milvus_queue.milvus.collection import Collection
+from milvus_queue.milvus.dialect import Feature
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.filters.literals import keys_filter
+from milvus_queue.milvus.filters.quotes import fields_in
 from milvus_queue.milvus.link import Link, decode_reply
 from milvus_queue.milvus.proto import Message
 from milvus_queue.milvus.walk import MAX_PAGE
 from milvus_queue.reads.evaluator import questions, replies, subqueries
 from milvus_queue.reads.evaluator.matches import Found, find, fuse, merge
+from milvus_queue.reads.evaluator.options import Malformed
 from milvus_queue.reads.evaluator.pending import Pending
 from milvus_queue.reads.evaluator.questions import Question
 from milvus_queue.reads.evaluator.rows import Inexact, Stored
@@ -46,18 +49,16 @@ _FEW_ROWS = 256  # merging this many is quicker than delivering them
 
 T = TypeVar("T")
 
-Ask = Callable[[Message], Awaitable[bytes]]
-"""Takes a request to Milvus as the caller, and gives the reply, which may be a refusal."""
+Ask = Callable[[Message, set[Key]], Awaitable[bytes]]
+"""Takes a request to Milvus as the caller, and gives the reply, which may be a refusal.
 
-
-class _Refused(Exception):
-    def __init__(self, reply: bytes) -> None:
-        self.reply = reply
+The keys are those that pending writes touch.
+"""
 
 
 @dataclass(eq=False)
 class Overlay:
-    """Raises `Inexact`, and whatever `ask` does."""
+    """Raises `Inexact`, `Malformed` if Milvus refuses, and whatever `ask` does."""
 
     _link: Link
     _senders: Senders
@@ -92,17 +93,34 @@ class Overlay:
     ) -> bytes:
         if any(one.target and (one.target.bm25 or one.target.token) for one in question.parts):
             raise Inexact("Milvus's part of a BM25 search or a search iterator cannot be set apart")
-        try:
-            if question.fusion:
-                pairs = zip(questions.searches_in(request), question.parts, strict=True)
-                found = fuse(question, [await self._find("Search", *pair, ask) for pair in pairs])
-            else:
-                found = await self._find(method, request, question, ask, has_right)
-        except _Refused as refused:
-            return refused.reply
+
+        async def find_all() -> Found:
+            if not question.fusion:
+                return await self._find(method, request, question, ask, has_right)
+            pairs = zip(questions.searches_in(request), question.parts, strict=True)
+            return fuse(question, [await self._find("Search", *pair, ask) for pair in pairs])
+
+        if self._may_name_a_new_field(question):
+            found, _ = await meanwhile(find_all(), partial(self._require_schema, question))
+        else:
+            found = await find_all()
         reply = await self._workers.run(partial(replies.encode, question, found), _size_of([found]))
         self.answered += 1
         return reply
+
+    def _may_name_a_new_field(self, question: Question) -> bool:
+        """A name that is cached as a dynamic key may be a field by now, with a default."""
+        schema = question.collection.schema
+        if not (schema.dynamic and self._link.server.may_have(Feature.ADDS_FIELDS)):
+            return False
+        return any(fields_in(part.filter.text) - schema.fields.keys() for part in question.parts)
+
+    async def _require_schema(self, question: Question) -> None:
+        cached = question.collection
+        with suppress(Fault):
+            present = await self._senders.shared.catalog.describe(cached.lane)
+            if present.schema.fingerprint != cached.schema.fingerprint:
+                raise Inexact("the collection's schema has just changed")
 
     async def _find(
         self,
@@ -166,9 +184,7 @@ class Overlay:
             if among is not None:
                 text = f"({text}) and {keys_filter(fetcher.collection.schema.key, among)}"
             matched = await _or_inexact(fetcher.keys(text, partition))
-            if len(matched) > MAX_KEYS or (
-                partition and not self._link.server.dialect.has_one_key_space
-            ):
+            if partition and not self._link.server.dialect.has_one_key_space:
                 await self._rows(fetcher, matched)  # makes sure that no key has a row elsewhere
             keys.update(matched)
         if texts:
@@ -211,11 +227,10 @@ class Overlay:
         server, end = self._link.server, question.end
 
         async def first(asked: Message, count: int | None) -> Found:
-            answer = await ask(subqueries.from_the_start(asked, question, count, server))
+            answer = await ask(subqueries.from_the_start(asked, question, count, server), hidden)
             if fault := self._link.fault_in(reply := decode_reply(method, answer)):
-                if question.target and "metric" in fault.reason.lower():
-                    raise Inexact("Milvus's index has another metric than the daemon knew of")
-                raise _Refused(answer)
+                # The caller's own read may be sound, and only this rewriting of it not.
+                raise Malformed(f"Milvus refused its part ({fault.reason[:200]})")
             return await self._workers.run(partial(replies.decode, question, reply), len(answer))
 
         if question.target and end:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import NamedTuple
 
 from milvus_queue.concurrency.admission import Admission
@@ -23,7 +24,7 @@ from milvus_queue.milvus.catalog import Catalog
 from milvus_queue.milvus.collection import Collection
 from milvus_queue.milvus.faults import Fault
 from milvus_queue.milvus.link import Link, decode_reply
-from milvus_queue.milvus.proto import Message, copy_of
+from milvus_queue.milvus.proto import Message, copy_of, method_of
 from milvus_queue.reads.evaluator import questions
 from milvus_queue.reads.evaluator.options import Malformed
 from milvus_queue.reads.evaluator.rows import Inexact
@@ -32,7 +33,7 @@ from milvus_queue.reads.mirror.lookout import Reply
 from milvus_queue.reads.mirror.manager import Mirrors
 from milvus_queue.reads.mirror.mirror import Mirror
 from milvus_queue.reads.mirror.store import MirrorDamaged
-from milvus_queue.reads.overlay import Ask, Overlay
+from milvus_queue.reads.overlay import Overlay
 from milvus_queue.reads.read_your_writes import ReadYourWrites
 from milvus_queue.reads.recent import RecentCalls
 from milvus_queue.reads.snapshots import Snapshots
@@ -40,6 +41,7 @@ from milvus_queue.reads.snapshots import Snapshots
 DELIVERY_WAIT_S = 0.5  # for a collection that is moving, if the overlay would be slow
 _BY_OPERATORS = ("ids", "count")  # the operations behind commands, which are no agent's
 _NOTED_BYTES = 128 << 10  # a larger request is not kept for `check`
+_COMPARED_BYTES = 16 << 10  # a filter that leaves out more pending keys is slow to read again
 
 
 @dataclass
@@ -50,7 +52,7 @@ class ReadCall:
     request: Message
     # Gives the caller Milvus's reply to this request or, for None, to the caller's own.
     forward: Callable[[Message | None], Awaitable[bytes]]
-    ask: Ask  # as `forward`, but the reply is for the daemon to read
+    ask: Callable[[Message], Awaitable[bytes]]  # likewise, but the reply is for the daemon to read
     wait_s: float
     size: int
     seq: int  # it must see the writes up to this record
@@ -176,9 +178,10 @@ class Reads:
         collection = self._catalog.known(name)
         if not (collection and self._senders.of(name).behind(seq)):
             return await self._after_delivery(call, deadline)
-        if not (call.method == "Query" or collection.indexes):  # which name the metric
+        # A search needs its index's metric, and anyone may have loaded a released partition.
+        if collection.released or not (call.method == "Query" or collection.indexes):
             with suppress(Fault):
-                refresh = self._catalog.refresh(collection.lane)
+                refresh = self._catalog.refresh(collection.lane, quick=True)
                 collection = await answer_within(deadline - now(), refresh)
         return await self._without_waiting(call, collection, deadline)
 
@@ -187,11 +190,15 @@ class Reads:
             call.operation, call.name, deadline - now(), call.size, call.seq
         )
         reply = await call.forward(self._seeing_deliveries(call.name, call.request))
+        self._show_to_mirror(call, Reply(call.method, call.request, reply), call.seq)
+        return reply
+
+    def _show_to_mirror(self, call: ReadCall, seen: Reply, since: int) -> None:
+        """Milvus's reply has the writes up to `since`, and may show another writer."""
         # An iterator's later pages show an earlier time, which would look like another writer.
         is_present = not (call.opaque or consistency.is_iterator(call.request))
         if (mirror := self._mirrors.note_use(call.name)) and is_present:
-            mirror.note_reply(call.seq, Reply(call.method, call.request, reply))
-        return reply
+            mirror.note_reply(since, seen)
 
     def _seeing_deliveries(self, name: str, request: Message) -> Message | None:
         """A copy whose consistency covers what has been delivered, or None if none is needed."""
@@ -210,8 +217,16 @@ class Reads:
         async def ask(changed: Message) -> bytes:
             return await call.ask(self._seeing_deliveries(call.name, changed) or changed)
 
+        async def ask_for_part(part: Message, pending_keys: set[Key]) -> bytes:
+            since = min((self._senders.of(call.name).first_pending or inf) - 1, call.seq)
+            seen = Reply(method_of(part), part, await ask(part), pending_keys)
+            if part.ByteSize() <= _COMPARED_BYTES:
+                self._show_to_mirror(call, seen, int(since))
+            return seen.reply
+
         try:
             question = await overlay.decode(method, request, collection, call.size)
+            return await overlay.merged(method, request, question, ask_for_part, call.has_right)
         except Malformed as why:
             obstacle = str(why)
             # Milvus's refusal is the answer, whatever is pending.
@@ -219,11 +234,6 @@ class Reads:
                 return reply
         except Inexact as why:
             obstacle = str(why)
-        else:
-            try:
-                return await overlay.merged(method, request, question, ask, call.has_right)
-            except Inexact as why:
-                obstacle = str(why)
         if (fault := self._senders.of(call.name).fault) and fault.may_be_recovery:
             await ask(request)  # which raises if Milvus cannot serve the collection at all
         if not call.has_right():

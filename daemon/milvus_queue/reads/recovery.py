@@ -5,6 +5,7 @@ callers the outage goes on: they are held, or the mirror answers them.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from milvus_queue.concurrency.signals import now
 from milvus_queue.core import timeouts
@@ -48,6 +49,9 @@ class Recovery:
         if fault.code == faults.NOT_READY:
             link.probe_now()
             return True
+        if collection and fault.code in faults.NOT_FOUND:
+            with suppress(Fault):  # if it is gone, its mirror must not answer in its place
+                await self._catalog.describe(lane)
         if not (collection and fault.may_be_recovery):
             return False
         request = collection.request("GetLoadState", partition_names=partitions)

@@ -3,7 +3,9 @@
 import base64
 import json
 import shutil
+import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -331,3 +333,30 @@ def test_a_caller_that_may_write_but_not_describe_is_judged_by_milvus(rig, name)
         "entities/insert", dbName=name, collectionName="new", data=[memory("a")]
     )
     assert reply["code"] == 0
+
+
+def test_a_caller_that_hangs_up_while_its_token_waits_to_be_checked_is_never_served(rig, name):
+    stranger = Account(rig.standin, name).grant("*", "Upsert", "Query", "Insert", "Delete")
+    body = json.dumps({"collectionName": name, "filter": 'id in ["k"]'})
+    head = f"Authorization: Bearer {stranger.token}\r\nContent-Length: {len(body)}\r\nHost: x"
+
+    def held():
+        return rig.daemon.status()["calls"]["held"]
+
+    with outage(rig), socket.create_connection(("127.0.0.1", rig.daemon.port)) as caller:
+        caller.sendall(
+            f"POST /v2/vectordb/entities/delete HTTP/1.1\r\n{head}\r\n\r\n{body}".encode()
+        )
+        wait_until(held)
+        time.sleep(1)  # a close that comes at once counts as a half-close
+        caller.close()
+        wait_until(lambda: not held())
+
+
+def test_a_field_that_was_added_directly_is_in_the_next_read(standin, daemons, name):
+    standin.admin.upsert(standin.create(name, numbered_schema()), numbered(1))
+    rest = Rest(daemons(standin, port=True).port_uri)
+    query = partial(rest.post, "entities/query", collectionName=name, filter="id > 0")
+    assert "more" not in query()["data"][0]
+    standin.admin.add_collection_field(name, "more", DataType.INT64, nullable=True)
+    assert query()["data"][0]["more"] is None

@@ -68,6 +68,10 @@ class _GrpcCall(NamedTuple):
     refusal: RestError | None = None
     integer_keys: bool = False
 
+    def response(self, reply: Message) -> HttpResponse:
+        assert self.spell, "only Milvus can serve a call that holds only names"
+        return self.spell(reply)
+
 
 @dataclass(eq=False)
 class RestApi:
@@ -98,8 +102,11 @@ class RestApi:
             raise MilvusAway(f"{away}{detail}") from None
         if not (response := relay.response_behind(reply)):
             message = self._successful(rpc.method, reply)
-            assert rpc.spell, "only Milvus can serve a call that holds only names"
-            response = rpc.spell(message)
+            try:
+                response = rpc.response(message)
+            except Unsupported:  # it has a field that was added since the schema was cached
+                await self._describe(call.database, rpc.request.collection_name, request, deadline)
+                response = (await self._translate(request, deadline)).response(message)
         response.headers.extend(call.reply_headers)
         return response
 
@@ -178,10 +185,16 @@ class RestApi:
                     return translate(known)
                 return await self._workers.run(partial(translate, known))
         # A refusal must rest on the present schema, and go only to a caller who may see that.
+        described = await self._describe(database, name, request, deadline)
+        return translate(Collection(lane or name, described))
+
+    async def _describe(
+        self, database: str, name: str, request: HttpRequest, deadline: float
+    ) -> Message:
+        """As the request's caller. The catalog learns the answer too."""
         ask = proto.request_type("DescribeCollection")(db_name=database, collection_name=name)
         describe = _call_of("DescribeCollection", ask, request, deadline)
-        described = self._successful(describe.method, await self._calls.serve(describe))
-        return translate(Collection(lane or name, described))
+        return self._successful(describe.method, await self._calls.serve(describe))
 
 
 def _call(method: str, payload: bytes, headers: MultiMapping[str], deadline: float) -> Call:

@@ -67,23 +67,23 @@ class HttpConnection(web.RequestHandler):
         return self._half_closed
 
     def begin_request(self, body: StreamReader) -> None:
-        self._stop_timer()
+        self.stop_timer()
         self._in_request, self._body = True, body
 
     def await_half_close(self, ticks: int = _HALF_CLOSE_TICKS) -> None:
-        """For when the whole request has been read."""
-        self._kept_waiting = not ticks
+        """For when the caller starts to wait for the daemon. `stop_timer` ends that."""
+        self._kept_waiting |= not ticks
         if ticks:
             self._timer = self._loop.call_later(_TICK_S, self.await_half_close, ticks - 1)
 
     def end_request(self) -> bool:
         """Whether the connection must close after the reply."""
-        self._stop_timer()
+        self.stop_timer()
         self._in_request = self._kept_waiting = False
         spent = self._half_closed and not self._messages
         return self._leaving or spent or not self._body.is_eof()
 
-    def _stop_timer(self) -> None:
+    def stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None

@@ -85,7 +85,9 @@ class RestServer:
             deadline = self._loop.time() + _timeout_s(request.headers)
             _refuse_browsers(request.headers)
             _limit_size(request.content_length or 0)
+            connection.await_half_close()
             await self._api.admit(request.headers, deadline)
+            connection.stop_timer()  # the time that the body takes is the caller's own
             async with self._body(request, deadline) as body:
                 connection.await_half_close()
                 target = request.rel_url.raw_path_qs

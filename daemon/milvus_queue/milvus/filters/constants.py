@@ -6,13 +6,11 @@ from typing import Any
 import msgspec
 from lark import Token
 
+from milvus_queue.milvus.filters.literals import UNESCAPED, WIDE_HAN
 from milvus_queue.milvus.filters.outcomes import UNKNOWN
 
 _PLAIN_STRING = re.compile(r""""([^"]*+)"|'([^']*+)'""")
 _ESCAPE = re.compile(r"\\(u(?![dD])[0-9a-fA-F]{4}|U000[1-9][0-9a-fA-F]{4}|.)", re.DOTALL)
-_ESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
-# Some releases cut a Han character of more than 16 bits short as they parse it.
-_MISREAD = re.compile("[\U00016fe0-\U00016fff\U00020000-\U0003ffff]")
 _DECIMAL = re.compile(r"0|[1-9][0-9]{0,18}")  # a leading zero means octal, except to Lite
 TRUTHS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _FRACTION = re.compile(r"[0-9]*+(?=[.eE])\.?[0-9]*+(?:[eE][+-]?[0-9]++)?")
@@ -30,7 +28,7 @@ def constant(token: Token) -> Any:
         return UNKNOWN if in_range(max(map(abs, numbers))) is UNKNOWN else numbers
     if token.type == "NAME":
         return TRUTHS.get(text, UNKNOWN)
-    if _MISREAD.search(text):
+    if WIDE_HAN.search(text):
         return UNKNOWN
     if token.type == "STRINGS":
         return [double or single for double, single in _PLAIN_STRING.findall(text)]
@@ -44,6 +42,6 @@ def in_range(number: float) -> Any:
 
 def _string(text: str) -> Any:
     try:
-        return _ESCAPE.sub(lambda m: _ESCAPED.get(m[1]) or chr(int(m[1][1:], 16)), text[1:-1])
+        return _ESCAPE.sub(lambda m: UNESCAPED.get(m[1]) or chr(int(m[1][1:], 16)), text[1:-1])
     except ValueError:
         return UNKNOWN

@@ -12,19 +12,20 @@ from milvus_queue.core.ops import Key
 STRING = r""""(?:[^"\\\n\r]++|\\\r?[\s\S])*+"|'(?:[^'\\\n\r]++|\\\r?[\s\S])*+'"""
 UNCLOSED = r"""["'][\s\S]*+"""  # takes all the rest, or each later quote would scan it again
 TEMPLATE = r"\{\s*+\w++\s*+\}"
-_INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
+INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
 _TEMPLATE_OR_TEXT = re.compile(f"(?P<template>{TEMPLATE})|{STRING}|{UNCLOSED}")
-_KEY = re.compile(f"{STRING}|{_INTEGER}")
+_KEY = re.compile(f"{STRING}|{INTEGER}")
 _KEYS = re.compile(
     rf"\s*+(\w++)\s*+(?:==\s*+({_KEY.pattern})"
     rf"|(?:in|IN)\s*+\[((?:\s*+(?:{_KEY.pattern})\s*+(?:,|(?=\])))*+)\s*+\])\s*+"
 )
 _KEYS_CHARACTERS = 4 << 20  # no other thread runs during a match
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
+UNESCAPED = {"\\": "\\", '"': '"', "'": "'", "n": "\n", "r": "\r", "t": "\t"}
 # Only these four: Lite refuses most other escapes, and every server takes raw UTF-8.
 _ESCAPED = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
-_WIDE_HAN = re.compile(r"[\U00016fe0-\U00016fff\U00020000-\U0003ffff]")
+# Some releases cut a Han character of more than 16 bits short as they parse it.
+WIDE_HAN = re.compile(r"[\U00016fe0-\U00016fff\U00020000-\U0003ffff]")
 _INT64_MIN = str(-(1 << 63))
 _RESPELT = re.compile(
     rf"""\w\[(?:{STRING})\](?:\[(?:{STRING}|[0-9]++)\])*+  # a path into JSON, which has no escapes
@@ -65,12 +66,12 @@ def respell_for_full_milvus(text: str) -> str:
     Its parser turns each Han character into a `\\u` escape, which keeps only 16 bits. And it reads
     a number before the sign, so the least Int64 overflows. Lite refuses both of the new spellings.
     """
-    if _INT64_MIN not in text and (text.isascii() or not _WIDE_HAN.search(text)):
+    if _INT64_MIN not in text and (text.isascii() or not WIDE_HAN.search(text)):
         return text
 
     def respell(token: re.Match[str]) -> str:
         if token.lastgroup == "text":
-            return _WIDE_HAN.sub(lambda han: f"\\U{ord(han[0]):08x}", token[0])
+            return WIDE_HAN.sub(lambda han: f"\\U{ord(han[0]):08x}", token[0])
         return f"({1 - (1 << 63)}-1)" if token.lastgroup == "least" else token[0]
 
     return _RESPELT.sub(respell, text)
@@ -88,7 +89,7 @@ def parse_keys(text: str, field: str) -> list[Key] | None:
         return None
     try:
         return [
-            _ESCAPE.sub(lambda m: _UNESCAPED[m[1]], key[1:-1]) if key[0] in "\"'" else int(key)
+            _ESCAPE.sub(lambda m: UNESCAPED[m[1]], key[1:-1]) if key[0] in "\"'" else int(key)
             for key in _KEY.findall(match[2] or match[3])
         ]
     except KeyError:

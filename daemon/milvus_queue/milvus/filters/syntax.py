@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from lark import Lark, Token, Tree, UnexpectedInput
 
 from milvus_queue.core import limits
-from milvus_queue.milvus.filters.literals import STRING
+from milvus_queue.milvus.filters.literals import INTEGER, STRING, TEMPLATE
 
 Node: TypeAlias = Tree[Any] | Token
 
@@ -20,7 +20,6 @@ MAX_TOKENS = 4000  # a list of plain integers or strings is one token
 MAX_DEPTH = 100  # of operators inside one another
 
 _SPACE = r"[ \t\r\n]"  # no server takes any other
-_INTEGER = r"-?(?:0|[1-9][0-9]{0,18})"
 _DECIMAL = r"(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:e[+-]?[0-9]++)?"
 _PLAIN_STRING = r""""[^"\\\n\r]*+"|'[^'\\\n\r]*+'"""
 _OPERATOR_WORD = r"(?:and|or|in|like|is|not\s++(?:in|like))\b"
@@ -56,11 +55,11 @@ ARITHMETIC: /\*\*|<<|>>|[-+*\/%^]|&(?!&)|\|(?!\|)/
 PREFIX.2: /[-+~!]|(?:not|exists)\b{_BEFORE_OPERAND}/i
 TIME.3: /(?i:iso|interval)\s*+(?:{STRING})/
 STRING.2: /(?:u8|[uULrR])?(?:{STRING})/
-INTEGERS.2: /{_list_of(_INTEGER)}/
+INTEGERS.2: /{_list_of(INTEGER)}/
 STRINGS.2: /{_list_of(_PLAIN_STRING)}/
 NUMBER: /0x[0-9a-f.]++(?:p[+-]?[0-9]++)?|0b[01]++|{_DECIMAL}/i
 NAME: /\$?[^\W\d]\w*+|\$/
-TEMPLATE: /\{{\s*+\w++\s*+\}}/
+TEMPLATE: /{TEMPLATE}/
 %ignore /{_SPACE}++/
 """
 _NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}

@@ -161,7 +161,7 @@ def _search(request: Message, question: Question, server: Server) -> Question:
 
 
 def _hybrid(request: Message, question: Question, server: Server) -> Question:
-    if not (server.has(Feature.HYBRID_SEARCH) or server.release is None):
+    if not server.may_have(Feature.HYBRID_SEARCH):
         raise Inexact("this Milvus has no hybrid search")
     if not 0 < len(request.requests) <= _MOST_SEARCHES:
         raise Malformed(f"it needs 1 to {_MOST_SEARCHES:,} searches")

@@ -34,10 +34,7 @@ class Applier:
         if write.op == Op.TRUNCATE and not in_doubt:
             self._truncate(write.partition)
         elif write.op == Op.FILTER_DELETE:
-            # Milvus finds no row in a partition that is not loaded.
-            self._delete(
-                seq, effects.filter_step(write), in_doubt or bool(effects.collection.released)
-            )
+            self._delete(seq, effects.filter_step(write), in_doubt)
         elif write.op in ITEMLESS_OPS or (effects.schema.makes_keys(write.op) and not made_keys):
             raise Inexact(f"write {seq} changed rows that only Milvus can name")
         elif in_doubt:

@@ -54,6 +54,9 @@ class Follower:
         self._store: Store | None = None
         self._lock = asyncio.Lock()
         self._backlog, self._replaying = Backlog(), True
+        # Writes up to this one may have met a released partition. What is replayed cannot tell.
+        can_release = len(collection.partitions) > 1 and not collection.schema.partition_key
+        self._partly_loaded_until = ledger.last if can_release else 0
         self.damage: MirrorDamaged | None = None
         self.missed: str | None = None  # why the rows may lack a change, until a copy begins
 
@@ -144,6 +147,8 @@ class Follower:
 
     def note(self, settled: Settled) -> None:
         """Writes to the collection have just settled."""
+        if self.collection.released:
+            self._partly_loaded_until = self._ledger.last
         if not self._replaying:
             self._backlog.add(settled)
 
@@ -264,6 +269,8 @@ class Follower:
             check_shape(write.op, write.items)
         # The caller's own Insert can add a second row, and Lite's Upsert keeps old dynamic keys.
         in_doubt |= settled.is_through and write.op in WHOLE_ROW_OPS and not made_keys
+        # A filter finds no row in a partition that is not loaded.
+        in_doubt |= write.op == Op.FILTER_DELETE and settled.seq <= self._partly_loaded_until
         applier.apply(settled.seq, write, in_doubt=in_doubt, made_keys=made_keys)
         if self.header.doubts:
             self.lookout.doubted_by = settled.seq

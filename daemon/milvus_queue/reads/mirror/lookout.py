@@ -6,7 +6,7 @@ applied every write that Milvus could have shown. A difference counts if none of
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -32,6 +32,8 @@ class Reply(NamedTuple):
     method: str
     request: Message
     reply: bytes
+    # Their rows must stay as they are, for the check of conflicts to see a change to them.
+    pending_keys: Set[Key] = frozenset()
 
 
 class Count(NamedTuple):
@@ -48,6 +50,7 @@ class Sighting(NamedTuple):
 class Verdict:
     other_writer: bool = False
     outdated: set[Key] = field(default_factory=set)  # keys whose rows the mirror must not serve
+    recount: bool = False  # a caller's count differs, but only the mirror's own is sure to be fair
     scanned: bool = False  # it took a reading of every row
 
 
@@ -97,30 +100,35 @@ class Lookout:
         self, sightings: Iterable[Sighting], verdict: Verdict, store: Store, *, may_scan: bool
     ) -> None:
         for since, _, seen in sightings:
-            if since < self._forgotten_until:
+            # If a fetch ran ahead of a filter delete, the rows that it took count as untouched.
+            if since < max(self._forgotten_until, min(self._swept_by, self.ahead_until)):
                 continue
             if isinstance(seen, Count):
-                slack = sum(seq > since for seq in self._touched_by.values())
-                differs = abs(seen.rows - store.header.rows) > slack
-                verdict.other_writer |= differs and self.doubted_by <= since
+                verdict.other_writer |= self._miscounts(seen.rows, since, store)
             elif isinstance(seen, Reply):
                 with suppress(Inexact, Fault):
-                    keys = self._differing(seen, store, verdict, may_scan=may_scan)
+                    keys = self._differing(seen, since, store, verdict, may_scan=may_scan)
                     verdict.outdated |= self._untouched(keys, since, store)
-            elif self._swept_by <= since:  # a filter cannot touch a row that is already gone
+            else:
                 verdict.other_writer |= bool(self._untouched(seen, since, store))
         verdict.other_writer |= bool(verdict.outdated)
+
+    def _miscounts(self, rows: int, since: int, store: Store) -> bool:
+        slack = sum(seq > since for seq in self._touched_by.values())
+        return abs(rows - store.header.rows) > slack and self.doubted_by <= since
 
     def _untouched(self, keys: set[Key], since: int, store: Store) -> set[Key]:
         return {key for key in keys - store.header.doubts if self._touched_by.get(key, 0) <= since}
 
     def _differing(
-        self, seen: Reply, store: Store, verdict: Verdict, *, may_scan: bool
+        self, seen: Reply, since: int, store: Store, verdict: Verdict, *, may_scan: bool
     ) -> set[Key]:
         question = questions.decode(seen.method, seen.request, self.collection, self._link.server)
-        if question.outputs is None:
-            return set()
         found = replies.decode(question, self._link.accepted(seen.method, seen.reply))
+        if question.outputs is None:
+            is_of_all = question.filter.is_empty and not question.partitions
+            verdict.recount |= is_of_all and self._miscounts(found.count, since, store)
+            return set()
         shown = {hit.key: hit.row or {} for hits in found.hits for hit in hits}
         held = store.rows(shown)
         keys = {key for key, row in shown.items() if not self._agrees(row, held.get(key))}
@@ -128,7 +136,7 @@ class Lookout:
         if is_all and (question.filter.keys is not None or may_scan):
             verdict.scanned |= question.filter.keys is None
             keys |= {hit.key for hit in find(question, store).hits[0] if hit.row} - shown.keys()
-        return keys
+        return keys.difference(seen.pending_keys)
 
     def _agrees(self, shown: Row, held: Row | None) -> bool:
         """A reply has only the fields that its caller asked for."""

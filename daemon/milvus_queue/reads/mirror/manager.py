@@ -14,6 +14,7 @@ import structlog
 from xxhash import xxh3_64_hexdigest
 
 from milvus_queue.concurrency.signals import Signal, now
+from milvus_queue.concurrency.tasks import to_the_end
 from milvus_queue.core import records, timeouts
 from milvus_queue.core.errors import InvalidRequest
 from milvus_queue.core.ops import DEFAULT_PARTITION, Key, Row
@@ -244,10 +245,13 @@ class Mirrors:
         self._crowded_out.discard(lane)
 
     async def _remove(self, lane: str, *, may_be_last_copy: bool = False) -> None:
+        async def stop_and_discard() -> None:
+            await (await self._stop(lane)).discard(may_be_last_copy=may_be_last_copy)
+
         if running := self._running.get(lane):
             if may_be_last_copy:
                 await running[0].save(_CATCH_UP_S)
-            await (await self._stop(lane)).discard(may_be_last_copy=may_be_last_copy)
+            await to_the_end(stop_and_discard())  # or files could be left that nothing knows of
 
     async def _stop(self, lane: str) -> Mirror:
         mirror, task = self._running.pop(lane)
@@ -258,6 +262,7 @@ class Mirrors:
     async def rebuild(self, lane: str, empty_at: int | None = None) -> Mirror | None:
         """Start the collection's mirror afresh. If Milvus has no rows, the old one is kept."""
         async with self._changing:
+            old = self.of(lane)
             await self._remove(lane, may_be_last_copy=empty_at is not None)
             if self._root and lane in self._upstream.catalog.collections:
                 if self._is_named(lane):
@@ -266,28 +271,36 @@ class Mirrors:
                     await self._start_automatic(self._root, {lane}, empty_at)
                 self._reconfigured = True
                 self._wake.fire()
-            return self.of(lane)
+            if (new := self.of(lane)) and old and empty_at is None:
+                new.usage.shared_at = old.usage.shared_at
+            return new
 
-    async def created(self, lane: str, seq: int) -> None:
+    async def created(self, lane: str, seq: int, arrived_at: float) -> None:
         """A call that arrived after record `seq` has created a collection that was not known.
 
         It cannot be read until it is loaded, so its mirror starts out empty instead of waiting.
-        Creating a collection that exists succeeds too, hence the look at its size.
         """
         upstream = self._upstream
         is_wanted = self._root and (self._is_automatic or self._is_named(lane))
-        if not (is_wanted and lane in upstream.catalog.collections) or upstream.senders.of(
-            lane
-        ).behind(seq):
-            return
-        with suppress(Fault):
-            request = upstream.catalog.collections[lane].request("GetCollectionStatistics")
-            reply = await upstream.link.call(
-                "GetCollectionStatistics", request, timeouts.VALIDATION_WAIT_S
-            )
-            is_empty = any((pair.key, pair.value) == ("row_count", "0") for pair in reply.stats)
-            if is_empty and (mirror := await self.rebuild(lane, seq)):
-                await mirror.caught_up(_CATCH_UP_S)
+        collection = upstream.catalog.collections.get(lane)
+        if is_wanted and collection and not upstream.senders.of(lane).behind(seq):
+            with suppress(Fault):
+                is_new = await self._is_new(collection, arrived_at)
+                if is_new and (mirror := await self.rebuild(lane, seq)):
+                    await mirror.caught_up(_CATCH_UP_S)
+
+    async def _is_new(self, collection: Collection, since: float) -> bool:
+        """Creating a collection that exists succeeds too. Raises `Fault`.
+
+        Full Milvus's statistics leave out rows that are not flushed, so its age counts as well.
+        """
+        link, method = self._upstream.link, "GetCollectionStatistics"
+        reply = await link.call(method, collection.request(method), timeouts.VALIDATION_WAIT_S)
+        if not any((pair.key, pair.value) == ("row_count", "0") for pair in reply.stats):
+            return False
+        created_s = collection.described.created_utc_timestamp / 1000
+        clock_s = created_s and collection.id and await link.clock_s()
+        return not clock_s or clock_s - created_s <= now() - since + timeouts.UNDER_WAY_S
 
     async def page(self, name: str, after: Key | None) -> dict[str, Any]:
         """Rows for a refill, from the kept mirror if there is one. Raises `InvalidRequest`."""

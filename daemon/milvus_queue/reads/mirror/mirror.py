@@ -241,8 +241,13 @@ class Mirror:
         except Vanished:
             while self.follower and follower.behind:
                 await follower.catch_up()
+            follower.header.shared_at = self.usage.shared_at = (
+                None  # the next is another collection
+            )
             raise
         finally:
+            if self.follower:
+                self.usage.shared_at = follower.header.shared_at
             self.follower = self._upkeep = None
             await follower.close()
 
@@ -253,4 +258,6 @@ class Mirror:
         if self._empty_at is not None and not header.source:
             header.applied, header.complete = self._empty_at, True
             header.copied_at = self._upstream.ledger.journal.clock()
+        if not header.source:
+            header.shared_at = self.usage.shared_at
         header.source = source

@@ -64,6 +64,7 @@ class Usage:
     automatic: bool
     used_at: float = -inf  # the latest read or write through the daemon
     must_make_way: bool = False
+    shared_at: float | None = None  # as its last files had it
 
     @property
     def may_query(self) -> bool:
@@ -194,6 +195,8 @@ class Upkeep:
                 await follower.read(judge)
             if verdict.scanned:
                 self._scan_at = now() + (now() - began) * _AUTOMATIC_REST
+            if verdict.recount:
+                self._count_at = self._counted_at = -inf
             if verdict.other_writer:
                 await self._note_other_writer(verdict.outdated)
             self.is_judging = False
@@ -231,10 +234,11 @@ class Upkeep:
         try:
             self.delay = None
             await self._copier().resolve_doubts()
-            if copy and len(upstream.copying) < _COPIES_AT_ONCE:
-                await self._copy()
-            elif count:
+            copy &= len(upstream.copying) < _COPIES_AT_ONCE
+            if count and (not copy or self._is_needed_as_it_is()):  # a copy counts too
                 await self._count()
+            if copy:
+                await self._copy()
             self._failures = 0
         except WritesAreWaiting:
             self.delay = "its rows are kept as they are, to check waiting writes for conflicts"
@@ -244,16 +248,17 @@ class Upkeep:
             self._retry_at = now() + rest_s
             self.delay = f"Milvus does not give its rows: {fault.reason[:200]}"
 
-    def _require_no_wait(self) -> None:
+    def _is_needed_as_it_is(self) -> bool:
         """Taking in another writer's change would hide it from the check for conflicts."""
-        is_evidence = (
-            self._follower.whole and self._upstream.live.settings.drain.conflicts == "keep"
-        )
-        with suppress(Damaged):
-            if is_evidence and self._upstream.senders.of(self._lane).has_waited(
-                timeouts.UNDER_WAY_S
-            ):
-                raise WritesAreWaiting
+        upstream = self._upstream
+        if self._follower.whole and upstream.live.settings.drain.conflicts == "keep":
+            with suppress(Damaged):
+                return upstream.senders.of(self._lane).has_waited(timeouts.UNDER_WAY_S)
+        return False
+
+    def _require_no_wait(self) -> None:
+        if self._is_needed_as_it_is():
+            raise WritesAreWaiting
 
     def _copier(self) -> Copier:
         link, senders, workers = self._upstream.link, self._upstream.senders, self._upstream.workers
