@@ -263,12 +263,12 @@ async def test_a_call_that_is_held_in_a_pause_goes_on_when_its_own_cause_passes(
     assert 1 < world.now() - began < 3
 
 
-@pytest.mark.parametrize("method", ["LoadCollection", "AlterIndex"])
+@pytest.mark.parametrize("method", ["LoadCollection", "CreateIndex"])
 @simulated
 async def test_steady_changes_to_one_collection_delay_no_lookup_of_another(world, method):
     async def change():
         while True:
-            begin(world.call(method, collection_name="a"))
+            world.life.spawn(world.call(method, collection_name="a"))
             await asyncio.sleep(0.02)
 
     world.milvus.latency_s = lambda: 0.02
