@@ -72,7 +72,10 @@ class Journal:
         readonly: bool = False,
         lock: bool = True,
     ) -> None:
-        """Only a reader can do without the `lock`. It may see `Damaged` if a writer starts."""
+        """With `readonly`, opening creates and changes nothing. A tool may still `resume` it.
+
+        Only a reader can do without the `lock`. It may see `Damaged` if a writer starts.
+        """
         if not readonly:
             files.make_directory(directory / "segments")
         self._lock = ExitStack()

@@ -76,6 +76,22 @@ async def test_a_change_of_an_idle_users_grants_is_seen_within_five_seconds(worl
 
 
 @simulated
+async def test_a_revocation_that_a_busy_milvus_is_slow_to_enforce_is_still_seen(world):
+    await settled(world)
+    users, until = world.milvus.users, world.now() + 7
+    usual = users.refusal
+    users.refusal = lambda call, root: (
+        None if call.method == "Delete" and world.now() < until else usual(call, root)
+    )
+    users.set_user("ann", "secret", DELETING[1:])
+    await asyncio.sleep(20)
+    world.milvus.calls.clear()
+    await asyncio.sleep(100)
+    assert billed(world) == []
+    assert not await may_delete_in_an_outage(world)
+
+
+@simulated
 async def test_a_grant_that_came_and_went_between_two_readings_is_not_kept(world):
     await settled(world, DELETING[1:])
     world.milvus.users.set_user("ann", "secret", DELETING)

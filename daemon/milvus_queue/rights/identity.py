@@ -39,6 +39,7 @@ class Identity:
     lanes: set[str] = field(default_factory=set)  # likewise, with aliases unresolved
     sightings: dict[Right, Sighting] = field(default_factory=dict)
     watched: set[str] = field(default_factory=set)  # databases whose grants show every change
+    grants_changed_at: float = NEVER
 
     def proof(self, right: Right) -> Sighting | None:
         """The latest sighting that shows the right held, here or on every collection."""

@@ -27,6 +27,7 @@ ROUND_S = 0.5
 PROBES_PER_ROUND = 50
 _WATCH_S = 2.0  # between readings of a user's grants
 _SPREAD_S = 1.0  # Milvus lists a change of grants a moment before its proxies enforce it
+_SLOWEST_SPREAD_S = 10.0  # on a busy Milvus; a right that still holds is probed until then
 _RENEW_S = 3.0  # between probes of a right in use: the answer comes while the last is trusted
 _SELDOM_S = 30.0  # between readings of a list, as for the catalog itself
 _ACTIVE_S = 3600.0  # a token that has not been presented for this long is watched seldom
@@ -144,6 +145,7 @@ def _note_grants(
     if grants.show_every_change(found):
         identity.watched.add(database)
     if set(found) != set(before):
+        identity.grants_changed_at = now() if before else NEVER
         for right, seen in identity.sightings.items():
             if right.database == database:
                 seen.doubt(_SPREAD_S)
@@ -156,6 +158,8 @@ def _due_at(identity: Identity, right: Right, seen: Sighting) -> float:
         return seen.asked_at + _WATCH_S
     if seen.asked_at <= seen.doubted_until:
         return seen.doubted_until if seen.asked_at > NEVER else NEVER
+    if seen.held and seen.asked_at < identity.grants_changed_at + _SLOWEST_SPREAD_S:
+        return seen.asked_at + _WATCH_S
     if seen.held and (not settled or is_watch or right.method in privileges.LISTS):
         return seen.asked_at + _SELDOM_S
     watched = settled and right.database in identity.watched

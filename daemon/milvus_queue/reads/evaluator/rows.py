@@ -90,7 +90,7 @@ class Table:
     def matrix(self, field: str) -> Matrix:
         if field not in self._matrices:
             raws = [stored.row.get(field) for stored in self._rows]
-            numbers = as_float32(searchable(self._schema)[field], raws)
+            numbers = float32_matrix(searchable(self._schema)[field], raws)
             self._matrices[field] = Matrix(numbers, squared_lengths(numbers))
         return self._matrices[field]
 
@@ -110,7 +110,7 @@ def searchable(schema: Schema) -> dict[str, vectors.Dense]:
     }
 
 
-def as_float32(dense: vectors.Dense, raws: Sequence[bytes | None]) -> Any:
+def float32_matrix(dense: vectors.Dense, raws: Sequence[bytes | None]) -> Any:
     """One row of a matrix for each vector, with no loss. A null vector's is NaN."""
     blank = bytes(dense.row_bytes)
     joined = view(dense.element, bytearray().join(raw or blank for raw in raws))  # type: ignore[arg-type]

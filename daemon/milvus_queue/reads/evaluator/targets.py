@@ -16,7 +16,7 @@ from milvus_queue.milvus.proto import schema as schema_messages
 from milvus_queue.milvus.raw_vectors import PAIR
 from milvus_queue.milvus.server import Server
 from milvus_queue.reads.evaluator.options import Options, decimals_of, is_on
-from milvus_queue.reads.evaluator.rows import Inexact, as_float32, searchable
+from milvus_queue.reads.evaluator.rows import Inexact, float32_matrix, searchable
 from milvus_queue.reads.evaluator.terms import Terms
 
 MAX_VECTORS = 1024
@@ -112,7 +112,7 @@ def _vectors(given: Message, collection: Collection, name: str, metric: str) -> 
         return _pairs(values)
     if not dense or metric not in ("L2", "IP", "COSINE"):
         raise Inexact(f"only Milvus can search {name!r:.40} by {metric or 'no index'}")
-    vectors = as_float32(dense, values)
+    vectors = float32_matrix(dense, values)
     if metric == "COSINE" and not vectors.any(axis=1).all():
         raise Inexact("servers differ on the cosine of a zero vector")
     return vectors

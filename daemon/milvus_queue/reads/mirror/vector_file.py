@@ -14,7 +14,7 @@ import numpy as np
 
 from milvus_queue.core.ops import Row
 from milvus_queue.milvus.schema import Schema
-from milvus_queue.reads.evaluator.rows import Matrix, as_float32, searchable, squared_lengths
+from milvus_queue.reads.evaluator.rows import Matrix, float32_matrix, searchable, squared_lengths
 
 _GROWTH_BYTES = 4 << 20
 
@@ -51,7 +51,7 @@ class VectorFile:
         """What each row's slot must hold."""
         packed = np.zeros((len(rows), self._width), "<f4")
         for name, dense in self._fields.items():
-            packed[:, self._columns[name]] = as_float32(dense, [row.get(name) for row in rows])
+            packed[:, self._columns[name]] = float32_matrix(dense, [row.get(name) for row in rows])
         return packed
 
     def read(self, slot: int) -> Any:
