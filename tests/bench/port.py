@@ -96,8 +96,8 @@ def _reads():
         milvus.kill()
 
         def degraded(keys):
-            with suppress(RpcError):
-                client.get(COLLECTION, keys)
+            with suppress(RpcError):  # the mirror answers no Strong read
+                client.get(COLLECTION, keys, consistency_level="Strong")
                 raise AssertionError("the read was answered")
 
         return {
