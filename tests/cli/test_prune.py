@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from milvus_queue.cli import segments
 from milvus_queue.client.protocol import Call
 from tests.support.samples import memory
 from tests.support.site import json_lines, run, site
@@ -148,6 +149,23 @@ def test_two_journals_never_share_an_archive(journal, own, tmp_path):
     shutil.copytree(older, archive, dirs_exist_ok=True)
     for command in ("export", "verify"):
         assert "two journals" in run(command, "--from", archive, "--dir", journal, code=65).stderr
+
+
+@pytest.mark.parametrize("is_pending", [False, True])
+def test_only_a_record_that_is_needed_keeps_the_segment_that_it_slips_into(
+    own, monkeypatch, is_pending
+):
+    own.deliver(own.milvus.create("free"), memory("a"))
+    choose = segments._choose
+
+    def choose_and_then_write(*arguments):
+        own.run("pause")
+        if is_pending:
+            own.queue.upsert("free", memory("b"))
+        return choose(*arguments)
+
+    monkeypatch.setattr(segments, "_choose", choose_and_then_write)
+    assert bool(own.json("prune", "--keep-size", "0B")["freed_bytes"]) != is_pending
 
 
 def test_a_state_directory_is_no_archive(journal):

@@ -154,13 +154,15 @@ def test_a_frame_that_stalls_or_is_abandoned_records_nothing_and_holds_up_nobody
     assert ask(stalled, data[-1:])[1] == 1
 
 
-def test_a_client_that_never_reads_is_made_to_wait(daemon, connect):
-    deaf, before = connect(), daemon.rss_anon()
-    deaf.settimeout(1)
-    with pytest.raises(TimeoutError):
-        deaf.sendall(frame(["status", {}]) * 1_000_000)
-    assert daemon.client().upsert("memories", memory("b")).count == 1
-    assert daemon.rss_anon() - before < 15e6
+def test_a_client_that_never_reads_is_made_to_wait(daemons, standin):
+    daemon = daemons(standin)  # the shared one's mirror may still be taking in earlier tests' rows
+    with connected(daemon) as deaf:
+        before = daemon.rss_anon()
+        deaf.settimeout(1)
+        with pytest.raises(TimeoutError):
+            deaf.sendall(frame(["status", {}]) * 1_000_000)
+        assert daemon.rss_anon() - before < 15e6
+        assert daemon.client().upsert(standin.create("memories"), memory("b")).count == 1
 
 
 def test_large_frames_that_never_end_share_one_budget_and_block_no_small_call(daemon, connect):

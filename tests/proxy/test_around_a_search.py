@@ -8,14 +8,17 @@ from tests.proxy.test_sdks import orm
 from tests.reads.rig import Rig as MirroredRig
 from tests.support.rest import Rest
 from tests.support.samples import memory, numbered, numbered_schema
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ORM")
 
 
 def test_an_orm_program_starts_flushes_and_counts_with_lite_away(lite, name):
     lite.admin.insert(lite.create(name, numbered_schema(), partitions=["old"]), numbered(0))
-    with MirroredRig(lite, [name], circuit={"failures": 1}) as rig:
+    with MirroredRig(lite, [name, "absent"], circuit={"failures": 1}) as rig:
         rig.await_mirror(name)
+        # A name is reported as matching nothing once the daemon has listed every collection.
+        wait_until(lambda: rig.daemon.status()["unmatched_mirror_names"], 120)
         rig.outage()
         with degraded():
             rig.raw().call("AllocTimestamp")

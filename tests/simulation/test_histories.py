@@ -12,6 +12,8 @@ from tests.simulation.history import History
 from tests.simulation.hosts import Hosts
 
 QUICK, SOAK = 150, 100_000
+RARE = [4415, 7958, 9110, 9880, 15586, 17206, 20070, 25087, 27585, 48415, 51129, 56754]
+RARE += [72420, 87629, 88613, 93125]
 STEP = {History: 1, Adversary: 1, Hosts: 5}  # between seeds: two hosts take much longer
 
 
@@ -46,10 +48,7 @@ def test_milvus_ends_as_if_each_write_were_applied_once_in_order(play, first):
         play(seed)
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [4415, 7958, 9110, 9880, 15586, 17206, 20070, 25087, 27585, 51129, 56754, 87629, 88613, 93125],
-)
+@pytest.mark.parametrize("seed", RARE)
 def test_rare_histories_that_the_soak_found(play, seed):
     play(seed)
 

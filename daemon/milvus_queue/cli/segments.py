@@ -108,7 +108,7 @@ def prune(
     with pruning.exclusively(place.journal_directory() / "segments"), _writer(place) as writer:
         removed, kept = _choose(writer.ask("segments"), older_than, keep_size)
         if not dry_run:
-            for row in _remove(writer, removed, archive):
+            for row in _remove(writer, removed, archive, older_than):
                 removed.remove(row)
                 kept.append(row | {"needed_by": ["a write that came meanwhile"]})
     freed = sum(row["bytes"] for row in removed)
@@ -132,9 +132,9 @@ def _choose(
     """The segments to remove, and those that would go if nothing needed them."""
     removed: list[Surveyed] = []
     kept: list[Surveyed] = []
-    size, now = sum(row["bytes"] for row in found), time.time()
+    size = sum(row["bytes"] for row in found)
     for row in found:
-        old = older_than is not None and row["written_at"] <= now - older_than
+        old = older_than is not None and _is_older(row, older_than)
         large = keep_size is not None and size > keep_size
         only_a_checkpoint = row["live"] and row["first"] == row["last"]
         if (old or large) and not only_a_checkpoint:
@@ -143,7 +143,13 @@ def _choose(
     return removed, kept
 
 
-def _remove(writer: _Writer, chosen: list[Surveyed], archive: Path | None) -> list[Surveyed]:
+def _is_older(row: Surveyed, seconds: float) -> bool:
+    return bool(row["written_at"] <= time.time() - seconds)
+
+
+def _remove(
+    writer: _Writer, chosen: list[Surveyed], archive: Path | None, older_than: float | None
+) -> list[Surveyed]:
     """Returns any that had to stay. A sealed segment that is not needed never is again."""
     stayed = []
     with options.progress("prune", "B", sum(row["bytes"] for row in chosen)) as bar:
@@ -152,7 +158,8 @@ def _remove(writer: _Writer, chosen: list[Surveyed], archive: Path | None) -> li
                 # It must be sealed first, and a write may slip into it until then.
                 writer.ask("roll")
                 sealed = next(one for one in writer.ask("segments") if one["name"] == row["name"])
-                if sealed["live"] or sealed["last"] != row["last"]:
+                is_young = older_than and not _is_older(sealed, older_than)
+                if sealed["live"] or sealed["needed_by"] or is_young:
                     stayed.append(row)
                     continue
             if archive:

@@ -48,7 +48,7 @@ class Mirrors(Protocol):
         """What the mirror holds, under each of these keys for which Milvus has other `rows`."""
 
     async def outdate(self, collection: Collection, keys: set[Key]) -> None:
-        """The mirror's rows under these keys are of no use as evidence."""
+        """The mirror's rows under these keys are of no use as evidence: fetch them again now."""
 
 
 @dataclass(eq=False)

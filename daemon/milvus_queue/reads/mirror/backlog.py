@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from milvus_queue.core.records import Refusal
 from milvus_queue.core.state import Settled
 
 
@@ -17,6 +18,7 @@ class Unapplied(NamedTuple):
     in_doubt: bool
     answer: int | None  # the record of Milvus's answer, if that is kept
     is_through: bool
+    conflict: Refusal | None
 
 
 class Backlog:
@@ -42,11 +44,12 @@ class Backlog:
 
     def _writes(self) -> Iterator[Unapplied]:
         for place, settled in enumerate(self._settled):
-            refused = {refusal.seq for refusal in settled.refusals}
+            refused = {refusal.seq: refusal for refusal in settled.refusals}
             through = settled.writes.through
             for seq in settled.sent[0 if place else self._applied :]:
                 in_doubt = settled.outcome != "delivered" or seq in refused
-                yield Unapplied(seq, in_doubt, settled.answers.get(seq), seq in through)
+                conflict = refused[seq] if seq in refused and refused[seq].conflict else None
+                yield Unapplied(seq, in_doubt, settled.answers.get(seq), seq in through, conflict)
 
     def drop(self, count: int) -> None:
         self._applied += count

@@ -11,8 +11,8 @@ import msgpack
 from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.ops import WHOLE_ROW_OPS, Key, Op, Row
-from milvus_queue.core.records import WriteRecord
+from milvus_queue.core.ops import ROW_OPS, WHOLE_ROW_OPS, Key, Op, Row, Write
+from milvus_queue.core.records import Refusal, WriteRecord
 from milvus_queue.core.state import Settled, State
 from milvus_queue.delivery.sender import Sender
 from milvus_queue.milvus.checks import check_shape
@@ -271,9 +271,35 @@ class Follower:
         in_doubt |= settled.is_through and write.op in WHOLE_ROW_OPS and not made_keys
         # A filter finds no row in a partition that is not loaded.
         in_doubt |= write.op == Op.FILTER_DELETE and settled.seq <= self._partly_loaded_until
-        applier.apply(settled.seq, write, in_doubt=in_doubt, made_keys=made_keys)
+        parts = [(write, in_doubt)]
+        if (conflict := settled.conflict) and self._is_plain(write):
+            parts = self._split(write, conflict)
+        for part, part_in_doubt in parts:
+            applier.apply(settled.seq, part, in_doubt=part_in_doubt, made_keys=made_keys)
+            self.lookout.touched(
+                applier.touched, settled.seq, by_filter=part.op == Op.FILTER_DELETE
+            )
         if self.header.doubts:
             self.lookout.doubted_by = settled.seq
         if write.op == Op.TRUNCATE:
             self.lookout.forget(settled.seq)
-        self.lookout.touched(applier.touched, settled.seq, by_filter=write.op == Op.FILTER_DELETE)
+
+    def _is_plain(self, write: Write) -> bool:
+        """Whether it is of valid rows, which keep the keys that they have."""
+        schema = self.collection.schema
+        is_valid = write.fingerprint == schema.fingerprint
+        return is_valid and write.op in ROW_OPS and not schema.makes_keys(write.op)
+
+    def _split(self, write: Write, conflict: Refusal) -> list[tuple[Write, bool]]:
+        """The rows that were delivered, and those that were kept back as conflicts.
+
+        The latter are put in doubt as by a delete. So they stay as they are while other writes
+        wait, and the next check still sees that someone else has changed them.
+        """
+        places = set(conflict.rows or range(len(write.items)))
+        sent = [row for place, row in enumerate(write.items) if place not in places]
+        keys = [write.items[place][self.collection.schema.key] for place in places]
+        return [
+            (write._replace(items=sent), False),
+            (write._replace(op=Op.DELETE, items=keys), True),
+        ]

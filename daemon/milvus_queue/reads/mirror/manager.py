@@ -121,6 +121,8 @@ class Mirrors:
         with suppress(MirrorDamaged):
             if (mirror := self.of(collection.lane)) and mirror.follower:
                 await mirror.follower.change(lambda store: store.header.outdate(keys))
+                # A later fetch could take in a change that the next check must see.
+                await mirror.is_exact_within(_CATCH_UP_S)
 
     def _link_changed(self) -> None:
         for mirror, _ in self._running.values() if self._upstream.link.up else ():
