@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from milvus_queue.core.errors import MilvusAway
 from milvus_queue.core.ops import Op
+from milvus_queue.core.settings import Patterns
 from milvus_queue.delivery.conflicts import suspects
 from milvus_queue.milvus.proto import common
 from tests.simulation.milvus import LOST_CALL, LOST_REPLY, Trouble, refusal
@@ -433,3 +435,20 @@ async def test_a_server_that_is_catching_up_is_not_taken_to_have_as_of_reads(wor
     monkeypatch.setattr(reads, "select", lagging)
     await come_back(world)
     assert (texts(world), letters(world)) == ({1: "mine"}, [])
+
+
+@by_mirror
+async def test_a_named_mirror_answers_nothing_that_a_row_in_conflict_could_change(world):
+    world.configure("mirror", collections=Patterns(["a"]))
+    await start_with(world, 1, 2)
+    await outage(world)
+    await world.upsert("a", row(1, text="mine"), row(7, text="mine"))
+    await later(world, row(1, text="new"), row(7, text="new"))
+    await asyncio.sleep(6)
+    world.milvus.start()
+    await world.until(lambda: not world.state.pending, every_s=0.001)
+    await outage(world)
+    assert await world.query("a", "id == 2") == [row(2, text="old")]
+    for filter in ("id == 7", 'text == "new"'):
+        with pytest.raises(MilvusAway):
+            await world.query("a", filter, 2)

@@ -365,3 +365,12 @@ def test_a_dropped_collections_history_is_erased_once_it_is_created_again(shared
     assert "create it again" in refusal.stderr
     erase(shared, shared.milvus.create(name), "--filter", ada.filter)
     assert ada.traces(shared.daemon.dir) == []
+
+
+def test_a_dead_update_with_a_key_of_the_wrong_type_does_not_stop_an_erasure(own, name, ada):
+    own.milvus.stop()
+    own.wait_for_outage()
+    own.queue.update(name, {"id": 7, "rank": 1})
+    own.milvus.start()
+    own.deliver(own.milvus.create(name), ada.row("1"))
+    assert erase(own, name, "--filter", ada.filter)["in_milvus"] == 1

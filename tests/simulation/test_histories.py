@@ -13,7 +13,7 @@ from tests.simulation.hosts import Hosts
 
 QUICK, SOAK = 150, 100_000
 RARE = [4415, 7958, 9110, 9880, 15586, 17206, 20070, 25087, 27585, 48415, 51129, 56754]
-RARE += [72420, 87629, 88613, 93125]
+RARE += [70645, 72420, 87629, 88613, 93125]
 STEP = {History: 1, Adversary: 1, Hosts: 5}  # between seeds: two hosts take much longer
 
 

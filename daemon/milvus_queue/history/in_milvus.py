@@ -1,7 +1,7 @@
 """What Milvus holds of one collection, asked through the daemon."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -86,8 +86,13 @@ class InMilvus:
     def keys(self, filter: str) -> set[Key]:
         return {key for page in self.key_pages(filter) for key in page}
 
+    def possible(self, keys: Iterable[Key]) -> list[Key]:
+        """A refused write, or an earlier collection of this name, may have the other type's."""
+        return [key for key in keys if (type(key) is str) == self.has_text_keys]
+
     def rows(self, keys: Sequence[Key], timeout_s: float = READ_S) -> Iterator[Row]:
         """As Milvus has them, in the journal's form, with no pending write merged in."""
+        keys = self.possible(keys)
         for start in range(0, len(keys), self._rows_in_a_reply):
             text = keys_filter(self.schema.key, keys[start : start + self._rows_in_a_reply])
             reply = self._daemon.ask("stored", lane=self.lane, filter=text, wait_s=timeout_s)

@@ -142,9 +142,11 @@ class Link:
 
     async def exchange(self, method: str, request: Message, timeout_s: float) -> bytes:
         """One attempt. The reply may be a refusal."""
-        name = getattr(request, "collection_name", "")
+        name, deadline = getattr(request, "collection_name", ""), now() + timeout_s
         async with self.locked(method, [lane_of(request.db_name, name)] if name else [], timeout_s):
-            return await self._send_request(method, request, timeout_s)
+            # A change keeps its whole time, since one that is cut off may still land.
+            left_s = max(deadline - now(), 0.001) if methods.is_read_only(method) else timeout_s
+            return await self._send_request(method, request, left_s)
 
     def locked(
         self, method: str, lanes: Sequence[str], timeout_s: float | None

@@ -63,6 +63,7 @@ class Relay:
         try:
             lanes = call.lanes() if link.server.dialect.needs_locks else []  # spares a parse
             async with link.locked(call.method, lanes, timeout_s):
+                timeout_s = timeout_s if blocks_others else call.remaining_s()
                 if call.send:
                     return await call.send(call.payload, timeout_s)
                 path = proto.SERVICE + call.method

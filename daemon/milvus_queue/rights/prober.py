@@ -145,7 +145,7 @@ def _note_grants(
     if grants.show_every_change(found):
         identity.watched.add(database)
     if set(found) != set(before):
-        identity.grants_changed_at = now() if before else NEVER
+        identity.grants_changed_at = now() if before else identity.grants_changed_at
         for right, seen in identity.sightings.items():
             if right.database == database:
                 seen.doubt(_SPREAD_S)

@@ -99,8 +99,7 @@ class Erasure:
         self._daemon.ask("scrub", names=names, keys=keys, filter=self._filter, wait_s=_DELIVERY_S)
 
     def _delete(self, delete: Delete) -> None:
-        # An earlier collection of the same name may have had keys of the other type.
-        keys = sorted(k for k in self._plan.keys if (type(k) is str) == self._stored.has_text_keys)
+        keys = sorted(self._stored.possible(self._plan.keys))
         self._stored.catch_up()  # so that little is left to wait for while others are held
         for start in range(0, len(keys), KEYS_IN_A_FILTER):
             some = keys[start : start + KEYS_IN_A_FILTER]

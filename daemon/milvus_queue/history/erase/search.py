@@ -95,7 +95,7 @@ class Search:
         plan.keys |= {*selection.ids, *matching}
         self.renames = Renames(stored, self._surveys[0], self._is_chosen)
         self._find_versions(self._choose_keys(matching))
-        self.unowned -= {*plan.keys, *self.left}
+        self.unowned = {*stored.possible(self.unowned)} - plan.keys - self.left
         self.unowned -= {row[self._schema.key] for row in stored.rows([*self.unowned])}
         self._filters.add_to_plan(has_gaps=bool(self.gaps))
         self.left_under = self._count_unsure() if self.renames.unsure else {}

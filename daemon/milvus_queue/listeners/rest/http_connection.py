@@ -67,23 +67,30 @@ class HttpConnection(web.RequestHandler):
         return self._half_closed
 
     def begin_request(self, body: StreamReader) -> None:
-        self.stop_timer()
+        self._stop_timer()
         self._in_request, self._body = True, body
 
     def await_half_close(self, ticks: int = _HALF_CLOSE_TICKS) -> None:
-        """For when the caller starts to wait for the daemon. `stop_timer` ends that."""
+        """For when the caller starts to wait for the daemon."""
         self._kept_waiting |= not ticks
         if ticks:
             self._timer = self._loop.call_later(_TICK_S, self.await_half_close, ticks - 1)
 
+    def await_body(self) -> None:
+        """The time that the body takes is the caller's own. One that has sent none of it, as with
+        `Expect: 100-continue`, cannot have given up on a whole request yet.
+        """
+        self._stop_timer()
+        self._kept_waiting &= self._body.total_bytes > 0 or self._body.is_eof()
+
     def end_request(self) -> bool:
         """Whether the connection must close after the reply."""
-        self.stop_timer()
+        self._stop_timer()
         self._in_request = self._kept_waiting = False
         spent = self._half_closed and not self._messages
         return self._leaving or spent or not self._body.is_eof()
 
-    def stop_timer(self) -> None:
+    def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None

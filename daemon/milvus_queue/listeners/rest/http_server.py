@@ -87,7 +87,7 @@ class RestServer:
             _limit_size(request.content_length or 0)
             connection.await_half_close()
             await self._api.admit(request.headers, deadline)
-            connection.stop_timer()  # the time that the body takes is the caller's own
+            connection.await_body()
             async with self._body(request, deadline) as body:
                 connection.await_half_close()
                 target = request.rel_url.raw_path_qs

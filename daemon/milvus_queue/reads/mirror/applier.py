@@ -22,7 +22,8 @@ class Applier:
         """Raises `Inexact` if the rows that may have changed cannot even be named."""
         effects, doubts = self._effects, self._header.doubts
         self.touched = set(made_keys or ())
-        only_deletes = not doubts or self._header.only_deletes_in_doubt
+        conflicts = self._header.conflicts
+        only_deletes = len(doubts) == len(conflicts) or self._header.only_deletes_in_doubt
         if made_keys and write.op == Op.INSERT and len(made_keys) == len(write.items):
             key_field = effects.schema.key
             for row, key in zip(write.items, made_keys, strict=True):
@@ -44,9 +45,10 @@ class Applier:
             self.touched.update(keys)
         else:
             self._change(seq, [*effects.steps(write)])
-        self._header.only_deletes_in_doubt = only_deletes and (
-            write.op in DELETE_OPS or self.touched.isdisjoint(doubts)
-        )
+        unsure = self.touched & doubts
+        is_plain_delete = write.op in DELETE_OPS and unsure.isdisjoint(conflicts)
+        self._header.only_deletes_in_doubt = only_deletes and (is_plain_delete or not unsure)
+        conflicts -= self.touched
         if len(self._header.doubts) > MAX_DOUBTS:
             raise Inexact(
                 f"over {MAX_DOUBTS:,} rows may have changed in ways that only Milvus knows"

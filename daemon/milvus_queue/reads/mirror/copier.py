@@ -72,17 +72,19 @@ class Copier:
             follower.lookout.note(Sighting(since, until, keys))
 
     async def resolve_doubts(self) -> None:
+        header = self._follower.header
+        own = [*header.doubts - header.conflicts]
+        await self._fetch_again(own, are_evidence=header.only_deletes_in_doubt)
+        await self._fetch_again([*self._follower.header.conflicts], are_evidence=True)
+
+    async def _fetch_again(self, keys: list[Key], *, are_evidence: bool) -> None:
         follower = self._follower
-
-        def require_no_wait() -> None:
-            if follower.header.only_deletes_in_doubt:  # other rows in doubt are no evidence anyway
-                self._require_no_wait()
-
-        if doubts := [*follower.header.doubts]:
+        require_no_wait = self._require_no_wait if are_evidence else lambda: None
+        if keys:
             require_no_wait()
             self._fetcher.require_quiet()
             self._fetcher.see_everything()
-        for page in self._fetcher.pages(doubts):
+        for page in self._fetcher.pages(keys):
             rows = await self._rows(page, self._fetcher.partitions)
             require_no_wait()
             await follower.change(partial(_resolve, page, rows, follower.tried))
@@ -110,7 +112,7 @@ class Copier:
 def _resolve(keys: Sequence[Key], rows: dict[Key, Stored], tried: int, store: Store) -> None:
     _put(rows, tried, store)
     store.remove(set(keys).difference(rows))
-    store.header.doubts.difference_update(keys)
+    store.header.resolve(keys)
 
 
 def _put(rows: dict[Key, Stored], tried: int, store: Store) -> None:

@@ -11,7 +11,7 @@ import msgpack
 from milvus_queue.concurrency.workers import Workers
 from milvus_queue.core import records
 from milvus_queue.core.errors import InvalidWrite
-from milvus_queue.core.ops import ROW_OPS, WHOLE_ROW_OPS, Key, Op, Row, Write
+from milvus_queue.core.ops import WHOLE_ROW_OPS, Key, Op, Row, Write
 from milvus_queue.core.records import Refusal, WriteRecord
 from milvus_queue.core.state import Settled, State
 from milvus_queue.delivery.sender import Sender
@@ -210,7 +210,9 @@ class Follower:
     ) -> dict[Key, Row | None]:
         """What it holds where Milvus has other `rows`, unless a write of its own may be why."""
         header = store.header
-        unsure = header.doubts - rows.keys() if header.only_deletes_in_doubt else header.doubts
+        unsure = header.doubts - header.conflicts
+        if header.only_deletes_in_doubt:
+            unsure.difference_update(rows)
         held, released = store.get(keys), self.collection.released
         unread = {key for key, stored in held.items() if stored.partition in released}
         keys = [key for key in keys if key not in unsure and key not in unread]
@@ -248,7 +250,7 @@ class Follower:
                     self._apply(applier, write, record, msgpack.unpackb(answer) if answer else None)
                 except (Inexact, InvalidWrite) as why:
                     self.missed = str(why)
-                    store.header.doubts.clear()
+                    store.header.resolve([*store.header.doubts])
             applier.flush()
             header = store.header
             header.last_write = settled[-1].seq if settled else header.last_write
@@ -271,35 +273,26 @@ class Follower:
         in_doubt |= settled.is_through and write.op in WHOLE_ROW_OPS and not made_keys
         # A filter finds no row in a partition that is not loaded.
         in_doubt |= write.op == Op.FILTER_DELETE and settled.seq <= self._partly_loaded_until
-        parts = [(write, in_doubt)]
-        if (conflict := settled.conflict) and self._is_plain(write):
-            parts = self._split(write, conflict)
-        for part, part_in_doubt in parts:
-            applier.apply(settled.seq, part, in_doubt=part_in_doubt, made_keys=made_keys)
-            self.lookout.touched(
-                applier.touched, settled.seq, by_filter=part.op == Op.FILTER_DELETE
-            )
+        kept_back: set[Key] = set()
+        if (conflict := settled.conflict) and not conflict.in_doubt and self._has_sure_keys(write):
+            (write, kept_back), in_doubt = self._without(write, conflict), False
+        applier.apply(settled.seq, write, in_doubt=in_doubt, made_keys=made_keys)
+        self.header.note_conflicts(kept_back)
         if self.header.doubts:
             self.lookout.doubted_by = settled.seq
         if write.op == Op.TRUNCATE:
             self.lookout.forget(settled.seq)
+        self.lookout.touched(applier.touched, settled.seq, by_filter=write.op == Op.FILTER_DELETE)
 
-    def _is_plain(self, write: Write) -> bool:
-        """Whether it is of valid rows, which keep the keys that they have."""
+    def _has_sure_keys(self, write: Write) -> bool:
         schema = self.collection.schema
         is_valid = write.fingerprint == schema.fingerprint
-        return is_valid and write.op in ROW_OPS and not schema.makes_keys(write.op)
+        return is_valid and write.op != Op.FILTER_DELETE and not schema.makes_keys(write.op)
 
-    def _split(self, write: Write, conflict: Refusal) -> list[tuple[Write, bool]]:
-        """The rows that were delivered, and those that were kept back as conflicts.
-
-        The latter are put in doubt as by a delete. So they stay as they are while other writes
-        wait, and the next check still sees that someone else has changed them.
-        """
-        places = set(conflict.rows or range(len(write.items)))
-        sent = [row for place, row in enumerate(write.items) if place not in places]
-        keys = [write.items[place][self.collection.schema.key] for place in places]
-        return [
-            (write._replace(items=sent), False),
-            (write._replace(op=Op.DELETE, items=keys), True),
-        ]
+    def _without(self, write: Write, conflict: Refusal) -> tuple[Write, set[Key]]:
+        """The part of a write that was delivered, and the keys that were kept back."""
+        places, key = set(conflict.rows or range(len(write.items))), self.collection.schema.key
+        sent = [item for place, item in enumerate(write.items) if place not in places]
+        kept_back = (write.items[place] for place in places)
+        keys = {item if write.op == Op.DELETE else item[key] for item in kept_back}
+        return write._replace(items=sent), keys

@@ -155,7 +155,7 @@ class Kept:
             rows = [row for _, row in store.scan(read, ordered=False)] if filter else []
             with store.changing() as header:
                 store.remove([*keys, *(r.key for r in rows if read.matches(r.row) is not False)])
-                header.doubts.difference_update(keys)
+                header.resolve(keys)
             store.scrub()
             self.labels[lane].rows = header.rows
             self.labels[lane].save(self._directories[lane])

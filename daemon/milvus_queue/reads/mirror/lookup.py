@@ -80,7 +80,8 @@ def _require_no_doubt(question: Question, pending: Pending, store: Store) -> Non
     """A row that may have been deleted does not matter to a read that leaves it out either way."""
     header, among = store.header, question.filter.keys
     doubts = (header.doubts if among is None else header.doubts & among) - pending.known.keys()
-    if doubts and header.only_deletes_in_doubt and doubts.isdisjoint(pending.open):
+    is_here_or_gone = header.only_deletes_in_doubt and doubts.isdisjoint(header.conflicts)
+    if doubts and is_here_or_gone and doubts.isdisjoint(pending.open):
         spares, rows = pending.spares(), store.get(doubts).values()
         doubts = {row.key for row in rows if False not in (spares(row), question.selects(row))}
     if doubts:

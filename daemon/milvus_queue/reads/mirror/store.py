@@ -63,14 +63,26 @@ class Header(msgspec.Struct):
     copied_at: float | None = None  # when the latest whole copy from Milvus began
     complete: bool = False  # no change since then can have been missed, but to the `doubts`
     doubts: set[Key] = set()  # keys whose rows must be fetched from Milvus
-    only_deletes_in_doubt: bool = False  # so each of those rows is as it is here, or is gone
+    # Those of them that another writer has changed. They are as this host last knew them, so they
+    # still show that change to a check for conflicts.
+    conflicts: set[Key] = set()
+    only_deletes_in_doubt: bool = False  # so each of the others is as it is here, or is gone
     shared_at: float | None = None  # when another writer was last seen, unless that is long ago
     rows: int = 0
     total: int = 0  # of the rows' checksums
 
     def outdate(self, keys: set[Key]) -> None:
         self.doubts |= keys
+        self.conflicts -= keys
         self.only_deletes_in_doubt &= not keys
+
+    def note_conflicts(self, keys: set[Key]) -> None:
+        self.conflicts |= keys - self.doubts
+        self.doubts |= keys
+
+    def resolve(self, keys: Iterable[Key]) -> None:
+        self.doubts.difference_update(keys)
+        self.conflicts &= self.doubts
 
 
 class Store:
