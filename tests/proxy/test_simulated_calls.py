@@ -291,3 +291,17 @@ async def test_with_tokens_a_write_to_a_dropped_collection_is_refused_as_without
     await world.call("Upsert", request)
     await asyncio.sleep(10)
     assert (await world.call("Upsert", request, 1)).status.code == 100
+
+
+@simulated
+async def test_a_crowd_of_held_calls_is_retried_no_more_often_than_a_few(world):
+    await world.upsert("a", row(1))
+    await world.drained()
+    world.milvus.trouble = lambda call: refusal(503) if call.method == "Query" else None
+    calls = [begin(query(world)) for _ in range(500)]
+    await asyncio.sleep(20)
+    world.milvus.calls.clear()
+    await asyncio.sleep(10)
+    assert sum(call.method == "Query" for call in world.milvus.calls) < 100 * 10
+    heal(world)
+    assert not any(reply.status.code for reply in await asyncio.gather(*calls))

@@ -64,8 +64,11 @@ class WaitingRoom:
         self._bytes: Counter[str] = Counter()
 
     @contextmanager
-    def place(self, cause: str, size: int) -> Iterator[None]:
-        """`cause` is what the call waits for: a collection's lane, or "Milvus"."""
+    def place(self, cause: str, size: int) -> Iterator[int]:
+        """`cause` is what the call waits for: a collection's lane, or "Milvus".
+
+        Gives the number of calls that wait for the same.
+        """
         for calls, held_bytes, scale in (
             (self._calls[cause], self._bytes[cause], 1),
             (self.calls, self.bytes, _CAUSES_AT_THEIR_LIMIT),
@@ -78,7 +81,7 @@ class WaitingRoom:
         self.total += 1
         self._count(cause, 1, size)
         try:
-            yield
+            yield self._calls[cause]
         finally:
             self._count(cause, -1, -size)
 

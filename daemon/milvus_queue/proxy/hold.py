@@ -26,6 +26,9 @@ from milvus_queue.proxy.call import Call
 T = TypeVar("T")
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.02, 1.0
+# More than this many calls share that rate of retries. Otherwise refusing them again and again can
+# take all of a busy event loop, so that the calls which they wait for never finish.
+_FEW_CALLS = 50
 
 
 @dataclass(eq=False)
@@ -80,9 +83,10 @@ class Holder:
         since = getattr(refusal, "recovering_since", None) or now()
         if not (patience_s := self._patience_s(call, sender.held_up_since() if sender else since)):
             return False
-        with self._room.place(cause or (sender.lane if sender else "its turn"), call.size):
+        with self._room.place(cause or (sender.lane if sender else "its turn"), call.size) as crowd:
             self._note_held(call)
             delay_s = backoff_s(tries, _FIRST_RETRY_S, _LONGEST_RETRY_S, link.chance())
+            delay_s = max(delay_s, min(delay_s * crowd / _FEW_CALLS, patience_s / 2))
             if not sender:
                 await asyncio.sleep(min(delay_s, patience_s))
             elif await sender.changed.until(lambda: not sender.held_up, min(delay_s, patience_s)):
