@@ -49,8 +49,9 @@ def test_a_delete_by_filter_that_timed_out_on_the_port(daemon, standin):
 
 
 def test_an_upsert_that_timed_out_while_its_alias_was_looked_up(daemon, standin):
-    standin.admin.create_alias("memories", "nick")
-    with standin.faults.stall(method="DescribeCollection", collection="nick"):
+    # Describing the collection would also show the daemon its alias.
+    with standin.faults.stall(method="DescribeCollection"):
+        standin.admin.create_alias("memories", "nick")
         with pytest.raises(OutcomeUnknown):
             daemon.client(timeout=0.3).upsert("nick", memory("a", text="older"))
         daemon.client().upsert("memories", memory("a", text="newer"))
