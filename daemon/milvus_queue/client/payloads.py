@@ -66,5 +66,5 @@ def _float32(vector: Any) -> Any:
         with suppress(struct.error, OverflowError, TypeError):
             return struct.pack(f"<{len(vector)}f", *vector)
     elif type(vector).__module__ == "numpy" and vector.ndim == 1 and vector.dtype.kind == "f":
-        return vector.astype("<f4", copy=False).tobytes()
+        return vector.astype("<f4", "C", copy=False).data  # a view, since packing makes the copy
     return vector
