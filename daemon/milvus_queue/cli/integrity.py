@@ -153,12 +153,9 @@ def replay(place: Place, full: bool, as_json: bool) -> None:
             full=full, on_progress=None if bar.disable else lambda n: bar.update(n - bar.n)
         )
     state = ledger.state
-    pending = {name: lane.pending for name, lane in state.lanes.items()}
-    lanes = {
-        name: {"pending": pending.get(name, 0), "dead": state.dead_by_lane[name]}
-        for name in sorted({*pending, *state.dead_by_lane})
-    }
+    rows = state.undelivered()
     if as_json:
+        lanes = {name: {"pending": pending, "dead": dead} for name, pending, dead in rows}
         print_json(
             {
                 "tag": DISCARD,
@@ -176,6 +173,5 @@ def replay(place: Place, full: bool, as_json: bool) -> None:
         f"Replayed {ledger.replay_records:,} records, tagged {DISCARD}, in {ledger.replay_s:.2f} "
         f"s: {state.pending:,} rows pending for {state.target}, {state.dead:,} dead."
     )
-    if lanes:
-        rows = [(name, lane["pending"], lane["dead"]) for name, lane in lanes.items()]
+    if rows:
         print_table(("COLLECTION", "PENDING", "DEAD"), rows)

@@ -71,9 +71,7 @@ def _print_journal(place: Place, as_json: bool) -> None:
         step = "with sudo" if isinstance(error, PermissionError) else "`milvus-queue verify`"
         click.echo(f"Cannot read the journal ({what_of(error)}); try {step}.", err=True)
         return
-    pending = {name: lane.pending for name, lane in state.lanes.items() if lane.pending}
-    names = sorted({*pending, *state.dead_by_lane})
-    rows = [(name, pending.get(name, 0), state.dead_by_lane[name]) for name in names]
+    rows = [(name, pending, dead) for name, pending, dead in state.undelivered() if pending or dead]
     if as_json:
         totals = {"pending": state.pending, "dead": state.dead, "conflicts": state.in_conflict}
         collections = {name: {"pending": waiting, "dead": dead} for name, waiting, dead in rows}

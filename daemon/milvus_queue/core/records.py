@@ -33,6 +33,10 @@ class Refusal(NamedTuple):
     conflict: bool = False  # they would destroy another writer's change
     spared: str = ""  # of a filter delete that takes some rows: a filter for those it leaves
 
+    def other_rows(self, count: int) -> list[int]:
+        """The places of the rows that are still sent, in a write of `count` rows."""
+        return sorted(set(range(count)).difference(self.rows)) if self.rows else []
+
 
 class _Head(msgspec.Struct, array_like=True, frozen=True, gc=False):
     pass

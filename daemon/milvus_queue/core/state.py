@@ -350,6 +350,12 @@ class State:
         found = self.lanes.get(lane)
         return found.seqs[0] if found and found.seqs else None
 
+    def undelivered(self) -> list[tuple[str, int, int]]:
+        """Each lane's name, with how many of its rows are pending and how many dead."""
+        pending = {name: lane.pending for name, lane in self.lanes.items()}
+        names = sorted({*pending, *self.dead_by_lane})
+        return [(name, pending.get(name, 0), self.dead_by_lane[name]) for name in names]
+
     def latest(self, lane: str, seq: int) -> list[tuple[str, int]]:
         """The writes that stand for this one now, each with its lane: itself, and its retries."""
         found, unseen = [], [(lane, seq)]

@@ -13,7 +13,7 @@ from milvus_queue.core.records import AnyRecord, Entry, WriteRecord, origin_of
 from milvus_queue.core.retry_plan import PastWrite, Planner, RetryPlan
 from milvus_queue.core.state import DeadLetter
 from milvus_queue.milvus.collection import Collection
-from milvus_queue.milvus.filters.literals import keys_filter, narrowed, within
+from milvus_queue.milvus.filters.literals import keys_filter, limited_to, narrowed
 from milvus_queue.milvus.filters.matcher import matcher
 from milvus_queue.milvus.server import Server
 from milvus_queue.store.bodies import decode
@@ -38,7 +38,7 @@ def dead_part(ledger: Ledger, seq: int) -> tuple[WriteRecord, Write]:
     letter, record = ledger.state.letters[seq], ledger.read(seq)
     write = decode(record.body)
     if letter.spared:
-        write = write._replace(items=[within(write.items[0], letter.spared)])
+        write = write._replace(items=[limited_to(write.items[0], letter.spared)])
     elif letter.rows is not None:
         write = write._replace(items=[write.items[place] for place in letter.rows])
     return record, write

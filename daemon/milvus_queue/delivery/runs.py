@@ -213,7 +213,7 @@ class RunReader:
             return write
         if conflict.spared:
             return write._replace(items=[narrowed(write.items[0], conflict.spared)])
-        items = [write.items[place] for place in _sendable(write, conflict)]
+        items = [write.items[place] for place in conflict.other_rows(len(write.items))]
         return write._replace(items=items) if items else None
 
     def commute(self, one: Write, other: Write) -> bool:
@@ -227,7 +227,7 @@ class RunReader:
     ) -> bool:
         """Add the rows that are no conflicts, or those at `places`. Returns whether they fit."""
         if places is None and seq in self._conflicts:
-            places = _sendable(write, self._conflicts[seq])
+            places = self._conflicts[seq].other_rows(len(write.items))
         where = write.destination
         scope = self._scopes.get(where) or self._scopes.setdefault(
             where, self.collection.scope(write)
@@ -257,7 +257,3 @@ class RunReader:
             await asyncio.sleep(0)
         [action] = fold.actions.values()
         return action
-
-
-def _sendable(write: Write, conflict: Refusal) -> list[int]:
-    return sorted(set(range(len(write.items))).difference(conflict.rows)) if conflict.rows else []

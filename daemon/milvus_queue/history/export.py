@@ -17,7 +17,7 @@ from milvus_queue.history.survey import (
     may_be_related,
     written,
 )
-from milvus_queue.milvus.filters.literals import narrowed, within
+from milvus_queue.milvus.filters.literals import limited_to, narrowed
 from milvus_queue.store.json_lines import lines_of
 from roll_journal import Damaged, Gap
 
@@ -77,7 +77,7 @@ class Export:
         states = fates.states_of(record, len(lines))
         if spared := found.fate.spared:  # a delete by filter that took all but some rows
             [line], text = lines, lines[0]["filter"]
-            texts = narrowed(text, spared), within(text, spared)
+            texts = narrowed(text, spared), limited_to(text, spared)
             lines, states = [line | {"filter": one} for one in texts], ["delivered", *states]
         # `enqueue` takes the lines of one collection only, whatever names it was written under.
         home = names.lane if names else fates.destination(record).name or record.head.lane

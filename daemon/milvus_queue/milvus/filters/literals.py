@@ -55,7 +55,7 @@ def narrowed(text: str, left_out: str) -> str:
     return f"({text}) and not ({left_out})" if left_out else text
 
 
-def within(text: str, kept: str) -> str:
+def limited_to(text: str, kept: str) -> str:
     """A filter for the rows that `narrowed` leaves out."""
     return f"({text}) and {kept}"
 

@@ -291,8 +291,8 @@ class Follower:
 
     def _without(self, write: Write, conflict: Refusal) -> tuple[Write, set[Key]]:
         """The part of a write that was delivered, and the keys that were kept back."""
-        places, key = set(conflict.rows or range(len(write.items))), self.collection.schema.key
-        sent = [item for place, item in enumerate(write.items) if place not in places]
-        kept_back = (write.items[place] for place in places)
+        items, key = write.items, self.collection.schema.key
+        sent = [items[place] for place in conflict.other_rows(len(items))]
+        kept_back = [items[place] for place in conflict.rows] if conflict.rows else items
         keys = {item if write.op == Op.DELETE else item[key] for item in kept_back}
         return write._replace(items=sent), keys

@@ -241,9 +241,8 @@ class Mirror:
         except Vanished:
             while self.follower and follower.behind:
                 await follower.catch_up()
-            follower.header.shared_at = self.usage.shared_at = (
-                None  # the next is another collection
-            )
+            # Whatever has this name next is another collection, with no other writer so far.
+            follower.header.shared_at = self.usage.shared_at = None
             raise
         finally:
             if self.follower:
