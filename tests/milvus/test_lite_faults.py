@@ -7,8 +7,10 @@ from contextlib import suppress
 
 import pytest
 
+from milvus_queue.milvus.faults import Fault
 from tests.simulation.milvus import Trouble
 from tests.simulation.world import GaveUp, row, simulated
+from tests.support.model import MESSAGES
 from tests.support.samples import memory
 from tests.support.server import Server
 from tests.support.waiting import wait_until
@@ -60,6 +62,19 @@ async def test_reads_overlap_each_other_and_never_a_delivery(world, name):
     found = await asyncio.gather(*(world.query(name, "x == 0") for _ in range(10)))
     assert (clashes, found) == ([], [[row(1)]] * 10)
     assert world.now() - began < 1
+
+
+@simulated(version=LITE)
+async def test_the_wait_behind_a_flush_counts_towards_a_reads_deadline(world):
+    await world.query("a", "id == 1")
+    world.milvus.trouble = lambda call: Trouble(0.8) if call.method in {"Flush", "Query"} else None
+    flushing = asyncio.create_task(world.call("Flush", collection_names=["a"]))
+    await world.until(lambda: any(call.method == "Flush" for call in world.milvus.in_flight))
+    began, query = world.now(), MESSAGES["Query"][0](collection_name="a", expr="id == 1")
+    with pytest.raises(Fault):
+        await world.queue.link.call("Query", query, 1)
+    assert world.now() - began < 1.1
+    await flushing
 
 
 def embedded(daemon):

@@ -75,8 +75,12 @@ async def test_a_change_of_an_idle_users_grants_is_seen_within_five_seconds(worl
     assert await may_delete_in_an_outage(world) == (after == DELETING)
 
 
+@pytest.mark.parametrize("next_database", ["default", "new"])
 @simulated
-async def test_a_revocation_that_a_busy_milvus_is_slow_to_enforce_is_still_seen(world):
+async def test_a_revocation_that_a_busy_milvus_is_slow_to_enforce_is_still_seen(
+    world, next_database
+):
+    world.model.call("CreateDatabase", MESSAGES["CreateDatabase"][0](db_name="new"))
     await settled(world)
     users, until = world.milvus.users, world.now() + 7
     usual = users.refusal
@@ -84,6 +88,11 @@ async def test_a_revocation_that_a_busy_milvus_is_slow_to_enforce_is_still_seen(
         None if call.method == "Delete" and world.now() < until else usual(call, root)
     )
     users.set_user("ann", "secret", DELETING[1:])
+    grant = {"role": {"name": "ann"}, "db_name": "new", "object": {"name": "Collection"}}
+    grant |= {"object_name": "*", "grantor": {"privilege": {"name": "Query"}}}
+    await world.call("OperatePrivilege", entity=grant)
+    await asyncio.sleep(3)
+    await world.call("ShowCollections", token=ANN, headers=[("dbname", next_database)])
     await asyncio.sleep(20)
     world.milvus.calls.clear()
     await asyncio.sleep(100)

@@ -182,6 +182,26 @@ async def test_a_caller_that_half_closes_gets_every_reply_however_late():
 
 
 @on_uvloop
+async def test_a_caller_that_was_kept_waiting_for_100_continue_may_still_half_close(monkeypatch):
+    async with serving() as port:
+        admit = port.api.admit
+
+        async def admit_slowly(*given):
+            await asyncio.sleep(0.5)
+            return await admit(*given)
+
+        monkeypatch.setattr(port.api, "admit", admit_slowly)
+        reader = await port.send(post(b"", "Expect: 100-continue", length=3, path="/wait"))
+        port.api.open.clear()
+        assert (await reply(reader))[0] == 100
+        port.writers[0].write(b"abc")
+        port.writers[0].write_eof()
+        await asyncio.sleep(0.1)
+        port.api.open.set()
+        assert b"HTTP/1.1 200 OK" in await reader.read()
+
+
+@on_uvloop
 async def test_a_caller_that_gives_up_or_is_cut_short_has_its_request_dropped():
     async with serving() as port:
         port.api.open.clear()
