@@ -1,6 +1,8 @@
 """Random histories. `SEEDS=7` repeats one of each kind, and `SEEDS=0-999` runs a range."""
 
+import gc
 import os
+from functools import partial
 
 import pytest
 from structlog.testing import capture_logs
@@ -67,6 +69,8 @@ def test_chosen_histories(play):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("first", range(0, SOAK, 5000))
-def test_a_hundred_thousand_histories(play, first):
+def test_a_hundred_thousand_histories(play, first, request):
+    request.addfinalizer(partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(50_000)  # at its usual rate, the collector takes a tenth of the time
     for seed in range(first, first + 5000, play.step):
         play(seed)
