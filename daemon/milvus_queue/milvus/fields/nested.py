@@ -25,7 +25,9 @@ def has_too_many_values(text: bytes) -> bool:
 
 
 def _values(text: bytes) -> int:
-    return text.count(b",") + _CONTAINER * (text.count(b"[") + text.count(b"{"))
+    codes = np.frombuffer(text, np.uint8)  # NumPy counts several times as fast as `bytes.count`
+    commas, arrays, objects = (int(np.count_nonzero(codes == code)) for code in b",[{")
+    return commas + _CONTAINER * (arrays + objects)
 
 
 def _bare(text: bytes) -> bytes:
