@@ -26,8 +26,8 @@ from milvus_queue.proxy.call import Call
 T = TypeVar("T")
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.02, 1.0
-# More than this many calls share that rate of retries. Otherwise refusing them again and again can
-# take all of a busy event loop, so that the calls which they wait for never finish.
+# More than this many calls back off further, to share the rate of so many. Otherwise refusing them
+# again and again can take all of a busy event loop, so that the calls they wait for never finish.
 _FEW_CALLS = 50
 
 
@@ -85,8 +85,9 @@ class Holder:
             return False
         with self._room.place(cause or (sender.lane if sender else "its turn"), call.size) as crowd:
             self._note_held(call)
-            delay_s = backoff_s(tries, _FIRST_RETRY_S, _LONGEST_RETRY_S, link.chance())
-            delay_s = max(delay_s, min(delay_s * crowd / _FEW_CALLS, patience_s / 2))
+            shared_s = min(_LONGEST_RETRY_S * crowd / _FEW_CALLS, patience_s / 2)
+            longest_s = max(_LONGEST_RETRY_S, shared_s)
+            delay_s = backoff_s(tries, _FIRST_RETRY_S, longest_s, link.chance())
             if not sender:
                 await asyncio.sleep(min(delay_s, patience_s))
             elif await sender.changed.until(lambda: not sender.held_up, min(delay_s, patience_s)):
