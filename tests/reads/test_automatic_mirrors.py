@@ -9,6 +9,7 @@ from milvus_queue.core.errors import MilvusAway
 from milvus_queue.core.ops import Op
 from milvus_queue.core.settings import Patterns
 from milvus_queue.reads.mirror import manager, upkeep
+from milvus_queue.reads.mirror.follower import Follower
 from tests.simulation.milvus import Trouble
 from tests.simulation.setups import outage
 from tests.simulation.world import row, simulated
@@ -192,3 +193,24 @@ async def test_one_that_is_off_does_not_cut_a_slow_read_short(world, monkeypatch
         "Query", timeout_s=40, collection_name="a", expr="id == 1", use_default_consistency=True
     )
     assert not reply.status.code and world.queue.link.away
+
+
+@mirrored
+async def test_it_gives_way_to_a_backlog_that_is_draining_and_then_catches_up(world, monkeypatch):
+    catch_up, times = Follower.catch_up, []
+
+    async def slowly(follower):
+        times.append(world.now())
+        await asyncio.sleep(1)
+        return await catch_up(follower)
+
+    await use(world)
+    monkeypatch.setattr(Follower, "catch_up", slowly)
+    world.milvus.trouble = lambda call: Trouble(0.2) if call.method == "Upsert" else None
+    world.configure("drain", conflicts="overwrite")  # or its check would ask for the mirror
+    for key in range(3, 53):
+        await world.upsert("a", row(key))
+        await world.delete_where("a", f"x > {key}")  # which ends a run
+    await world.drained()
+    assert len(times) == 1
+    assert await keys_in_an_outage(world) == [*range(1, 53)]

@@ -124,7 +124,7 @@ class Upkeep:
         self._copy_wanted = copy or age_s < 0  # the clock was set back, so the age is unknown
         self._copied_at = now() - max(age_s, 0)  # by a clock that is never set back
         self._copy_at = self._retry_at = self._scan_at = self._count_at = self._counted_at = -inf
-        self._apply_at, self._accepted, self._failures = -inf, 0, 0
+        self._apply_at, self._traffic, self._failures = -inf, 0, 0
         self._save_at = now() + _SAVE_POSITION_S
         self.has_conflict = self.is_judging = False
         self.delay: str | None = None  # why a fetch that is due has not happened
@@ -147,11 +147,13 @@ class Upkeep:
     async def follow(self, *, may_lag: bool = False) -> None:
         """Check that the mirror may go on, apply what has settled, and judge what was seen.
 
-        With `may_lag` it gives way to a burst of writes, since the journal has what it still lacks.
+        With `may_lag` it gives way while writes are coming in or draining, since the journal has
+        what it still lacks.
         """
         follower, upstream, more = self._follower, self._upstream, True
-        accepted, self._accepted = self._accepted, upstream.ledger.state.counters.accepted
-        may_lag &= self._accepted > accepted
+        counters = upstream.ledger.state.counters
+        traffic, self._traffic = self._traffic, counters.accepted + counters.delivered
+        may_lag &= self._traffic > traffic
         while more:
             follower.require_sound()
             upstream.require_source(
