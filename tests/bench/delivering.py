@@ -8,6 +8,7 @@ from redis import Redis
 
 from milvus_queue.client.protocol import Call
 from tests.bench import redis_worker, rows, servers, writers
+from tests.bench.conflicts import OFF, WITHOUT
 from tests.bench.report import OURS, Target, Work
 from tests.bench.rows import COLLECTION
 
@@ -60,9 +61,9 @@ def _agents_direct(hot):
     return {"rows/s": AGENTS * AGENT_ROWS / (timings.ended - timings.started)}
 
 
-def _backlog(server, count):
+def _backlog(server, count, settings=None):
     """A backlog of single-row writes, which is the most work for each row."""
-    with server() as milvus, servers.daemon(milvus, paused=True) as daemon:
+    with server() as milvus, servers.daemon(milvus, settings, paused=True) as daemon:
         writers.run(writers.queue, daemon.socket, processes=AGENTS, calls=count // AGENTS)
         client = daemon.client()
         started = time.monotonic()
@@ -113,6 +114,7 @@ def works():
         "A backlog drains into a server that only acknowledges",
         {
             OURS: partial(_backlog, servers.sink, SINK_ROWS),
+            f"{OURS}, {OFF}": partial(_backlog, servers.sink, SINK_ROWS, WITHOUT),
             "pymilvus, 1,000 rows a call": partial(
                 _pymilvus_threads, servers.sink, SINK_ROWS // 2, 1000, 1
             ),

@@ -50,7 +50,7 @@ class Work:
         for name, found in self.results.items():
             cells = [_cell(measure, values) for measure, values in found.items()]
             for start in range(0, len(cells), 3):
-                print(f"  {'' if start else name:<34}{'   '.join(cells[start : start + 3])}")
+                print(f"  {'' if start else name:<35} {'   '.join(cells[start : start + 3])}")
         for target in self.targets:
             ratio, best = self.ratio(target)
             verdict = "met" if ratio >= target.ratio else "MISSED"

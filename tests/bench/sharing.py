@@ -14,6 +14,7 @@ from pymilvus.grpc_gen import milvus_pb2
 from milvus_queue import Client
 from milvus_queue.client.protocol import Call
 from tests.bench import rows, servers
+from tests.bench.conflicts import OFF, WITHOUT
 from tests.bench.report import OURS, Target, Work
 from tests.bench.rows import COLLECTION
 from tests.support.ports import HOST
@@ -95,9 +96,9 @@ def _cpu_s(daemon):
     return sum(map(int, times)) / os.sysconf("SC_CLK_TCK")
 
 
-def _collections(count):
+def _collections(count, settings=None):
     """One pending row in each."""
-    with servers.sink() as milvus, servers.daemon(milvus, paused=True) as daemon:
+    with servers.sink() as milvus, servers.daemon(milvus, settings, paused=True) as daemon:
         client, [row] = daemon.client(timeout=600), rows.make(1, dim=8)
         schema = rows.schema(8)
         for number in range(count):
@@ -151,7 +152,8 @@ def works():
     yield Work(
         "collections",
         "Draining one row from each of many collections",
-        {f"{count:,} collections": partial(_collections, count) for count in (1000, 10_000)},
+        {f"{count:,} collections": partial(_collections, count) for count in (1000, 10_000)}
+        | {f"1,000, {OFF}": partial(_collections, 1000, WITHOUT)},
         slow=True,
     )
     yield Work("held", f"{HELD:,} held calls are served after an outage", {OURS: _held})
