@@ -63,7 +63,7 @@ class Rig(ExitStack):
         return self.daemon.status()["counters"]["accepted"]
 
     def begin(self, call, *args, **options):
-        """Start a forwarded call, and return its future once the daemon has it in hand."""
+        """Start a call that must wait, or a read. Returns its future once the daemon has it."""
 
         def seen():
             status = self.daemon.status()

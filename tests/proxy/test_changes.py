@@ -43,7 +43,7 @@ def test_the_call_reaches_milvus_only_after_the_queued_writes(rig, name, method)
 def test_a_write_during_a_truncate_waits_and_survives_it(rig, name):
     rig.client.upsert(rig.milvus.create(name), memory("old"))
     with rig.milvus.faults.stall(method="TruncateCollection") as stall:
-        truncate = rig.begin(rig.client.truncate_collection, name)
+        truncate = rig.threads.submit(rig.client.truncate_collection, name)
         stall.wait()
         write = rig.begin(rig.client.upsert, name, memory("new"))
         assert not write.done()
@@ -54,7 +54,7 @@ def test_a_write_during_a_truncate_waits_and_survives_it(rig, name):
 def test_a_write_during_a_drop_is_refused_and_not_left_queued(rig, name):
     rig.client.upsert(rig.milvus.create(name), memory("old"))
     with rig.milvus.faults.stall(method="DropCollection") as stall:
-        rig.begin(rig.client.drop_collection, name)
+        rig.threads.submit(rig.client.drop_collection, name)
         stall.wait()
         write = rig.begin(rig.client.upsert, name, memory("new"))
     with pytest.raises(MilvusException, match="not found"):
