@@ -5,7 +5,10 @@ import pytest
 from pymilvus import DataType
 
 from milvus_queue import Degraded
+from milvus_queue.core.errors import MilvusAway
 from tests.reads.rig import Rig
+from tests.simulation.setups import one_run
+from tests.simulation.world import row, simulated
 from tests.support.samples import memory
 from tests.support.waiting import wait_until
 
@@ -49,6 +52,20 @@ def test_a_field_that_is_not_loaded_is_never_made_up(standin, rigs, name, throug
         rig.port.query(name, "id != ''", output_fields=["*"])
     rig.outage()
     assert isinstance(rig.queue.get(name, "a"), Degraded)
+
+
+@simulated(mirrors=True)
+async def test_a_read_does_not_wait_for_a_mirror_that_cannot_fill_and_is_told_why(world):
+    world.directly("a", row(1))
+    await world.call("ReleaseCollection", collection_name="a")
+    await world.call("LoadCollection", collection_name="a", load_fields=["id", "vector"])
+    async with one_run(world):
+        await world.upsert("a", row(2))
+        await world.until(lambda: world.mirror("a").get("state") == "filling", 10)
+        began = world.now()
+        with pytest.raises(MilvusAway, match=r"state: filling; .* field \w+ is not loaded"):
+            await world.query("a", "id > 0", timeout_s=30)
+        assert world.now() - began < 1
 
 
 def test_a_dynamic_key_that_becomes_a_field_does_not_stop_the_mirror(standin, rigs, name):

@@ -250,8 +250,8 @@ class Reads:
     async def _from_mirror(self, call: ReadCall, mirror: Mirror, deadline: float) -> Served:
         if not call.has_right():
             raise _Declined(f"This token has not been seen to hold {call.method} on it.")
-        if self._link.up and mirror.state == "filling":
-            await mirror.is_exact_within(deadline - now())
+        if self._link.up:
+            await mirror.await_first_copy(deadline - now())
         while follower := await mirror.caught_up(deadline - now()):
             if not mirror.may_answer:
                 raise _Declined(
@@ -276,4 +276,5 @@ class Reads:
                     reply = await follower.read(work)
                     self.from_mirror += 1
                     return Served(reply, age_s)
-        raise _Declined(f"Its mirror is not ready (state: {mirror.state}).")
+        reason = f"; {mirror.reason}" if mirror.reason else ""
+        raise _Declined(f"Its mirror is not ready (state: {mirror.state}{reason}).")

@@ -82,6 +82,13 @@ class Mirror:
         return "filling" if self.follower.header.copied_at is None else "stale"
 
     @property
+    def reason(self) -> str | None:
+        """Why it is off, or what keeps it from being up to date."""
+        if self.follower and self._upkeep:
+            return self._upkeep.delay or self.follower.missed
+        return self._off
+
+    @property
     def shared(self) -> bool:
         return bool(self.follower and self.follower.header.shared_at)
 
@@ -98,11 +105,8 @@ class Mirror:
         return self._upkeep.age_s() if self._upkeep else None
 
     def status(self) -> dict[str, Any]:
-        follower, reason = self.follower, self._off
-        if follower and self._upkeep:
-            reason = self._upkeep.delay or follower.missed
-        rows = follower.saved_rows if follower else 0
-        return status(self.state, reason, rows, self.age_s(), self.shared, self.may_answer)
+        rows = self.follower.saved_rows if self.follower else 0
+        return status(self.state, self.reason, rows, self.age_s(), self.shared, self.may_answer)
 
     def note_use(self) -> None:
         was_idle, self.usage.used_at = not self.usage.may_query, now()
@@ -157,6 +161,17 @@ class Mirror:
 
         decided = await self._changed.until(is_decided, max(timeout_s, 0))
         return self.follower if decided and self.follower and self.follower.whole else None
+
+    async def await_first_copy(self, timeout_s: float) -> None:
+        """Returns at once if that is done, or if something keeps it from going on."""
+
+        def is_under_way() -> bool:
+            is_delayed = self._upkeep and self._upkeep.delay
+            return self.state in ("checking", "filling") and not is_delayed
+
+        if is_under_way():
+            self._wake_up()
+            await self._changed.until(lambda: not is_under_way(), timeout_s)
 
     async def is_exact_within(self, timeout_s: float) -> bool:
         self._wake_up()
