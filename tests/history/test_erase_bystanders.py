@@ -1,6 +1,7 @@
 """erase takes no one else's row, and exits 0 only if nothing is left: on Lite too."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
+from signal import SIGCONT, SIGSTOP
 
 import pytest
 from pymilvus import DataType, MilvusException
@@ -161,8 +162,16 @@ def test_a_write_between_the_last_look_and_the_delete_waits_for_it(site, name, a
 
 
 def rename(site, name, *, directly=True):
-    client = site.milvus.admin if directly else site.daemon.milvus_client()
-    client.rename_collection(name, renamed := f"{name}_renamed")
+    renamed = f"{name}_renamed"
+    if directly:
+        site.daemon.signal(SIGSTOP)  # Lite's rename goes wrong if the daemon calls meanwhile
+        try:
+            site.milvus.admin.describe_collection(name)  # behind any call that was on its way
+            site.milvus.admin.rename_collection(name, renamed)
+        finally:
+            site.daemon.signal(SIGCONT)
+    else:
+        site.daemon.milvus_client().rename_collection(name, renamed)
     site.milvus.admin.load_collection(renamed)
     return renamed
 
@@ -358,7 +367,5 @@ def test_a_row_that_only_the_mirror_still_has_is_erased(site, name, ada):
 def test_the_mirror_of_an_earlier_name_is_erased(site, name, ada):
     site.queue.upsert(site.milvus.create(name), [ada.row("1"), bob("2")])
     wait_until(lambda: "rows.db" in ada.traces(site.daemon.dir))
-    site.milvus.admin.rename_collection(name, f"{name}_new")
-    site.milvus.admin.load_collection(f"{name}_new")
-    site.run("erase", f"{name}_new", "--filter", ada.filter, "--yes")
+    site.run("erase", rename(site, name), "--filter", ada.filter, "--yes")
     assert ada.traces(site.daemon.dir) == []

@@ -64,6 +64,35 @@ async def test_reads_overlap_each_other_and_never_a_delivery(world, name):
     assert world.now() - began < 1
 
 
+@pytest.mark.parametrize("method", ["DropCollection", "RenameCollection", "TruncateCollection"])
+@pytest.mark.parametrize("is_open", [True, False])
+@simulated(version=LITE)
+async def test_a_collection_is_never_described_while_lite_closes_it(world, method, is_open):
+    await world.query("a", "id == 1")
+    world.milvus.trouble = lambda call: Trouble(0.5) if call.method == method else None
+    names = {"oldName": "a", "newName": "c"} if "Rename" in method else {"collection_name": "a"}
+    closing = asyncio.create_task(world.call(method, **names))
+    await world.until(lambda: any(call.method == method for call in world.milvus.in_flight))
+    if not is_open:
+        world.queue.link.locks.forget_opened()
+    world.milvus.calls.clear()
+    describing = asyncio.create_task(world.call("DescribeCollection", collection_name="a"))
+    await asyncio.sleep(0.3)
+    assert "DescribeCollection" not in [call.method for call in world.milvus.calls]
+    _, described = await asyncio.gather(closing, describing)
+    assert bool(described.status.code) == (method != "TruncateCollection")
+
+
+@simulated(version=LITE)
+async def test_a_description_does_not_wait_for_a_delivery(world):
+    slow_down(world)
+    await world.upsert("a", row(1))
+    await world.until(lambda: world.milvus.writes)
+    began = world.now()
+    await world.call("DescribeCollection", collection_name="a")
+    assert world.now() - began < 0.1
+
+
 @simulated(version=LITE)
 async def test_the_wait_behind_a_flush_counts_towards_a_reads_deadline(world):
     await world.query("a", "id == 1")
