@@ -94,11 +94,12 @@ def test_a_million_rows_build_up_replay_and_drain_within_350_mb(daemons, sink):
 
 
 def test_ten_minutes_of_steady_load_leave_memory_and_open_files_flat(daemons, sink):
+    """The keys repeat, since a mirror takes memory for each row that it has."""
     daemon = daemons(sink, {"journal": {"roll_cycle": "minutely"}})
     client, samples, started = daemon.client(), [], time.monotonic()
     with ThreadPoolExecutor(8) as writers:
         for second in range(600):
-            rows = map(row, range(second * 200, (second + 1) * 200))
+            rows = (row(n % 10_000) for n in range(second * 200, (second + 1) * 200))
             list(writers.map(partial(client.upsert, "memories"), rows))
             daemon.status()  # on a new connection
             time.sleep(max(started + second + 1 - time.monotonic(), 0))
