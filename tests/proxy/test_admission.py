@@ -45,9 +45,10 @@ def test_500_callers_are_served_or_shed_in_flat_memory_while_writes_go_on(rigs, 
     client.upsert(rig.port.create("memories"), memory("a"))
     with standin.faults.stall(method=READS):
         calls, memory_after = [], []
-        for wave in range(1, 4):
-            calls += burst(rig, CALLERS, padding=100_000)
-            expected = 16, 84, wave * CALLERS - 100
+        # gRPC may buffer a whole wave before the daemon sheds it, so the later ones are small.
+        for callers in [CALLERS] + [100] * 10:
+            calls += burst(rig, callers, padding=100_000, connections=callers // 50)
+            expected = 16, 84, len(calls) - 100
             wait_until(lambda want=expected: gauges(rig) == want, 60, what="the burst to be shed")
             memory_after.append(rig.daemon.rss_anon())
         assert memory_after[-1] - memory_after[0] < 50e6  # the shed calls carried 100 MB
