@@ -105,9 +105,11 @@ def test_ten_minutes_of_steady_load_leave_memory_and_open_files_flat(daemons, si
             time.sleep(max(started + second + 1 - time.monotonic(), 0))
             mappings = Path(f"/proc/{daemon.pid}/maps").read_text().count(".lmdb")
             samples.append((daemon.rss_anon(), daemon.open_files(), mappings))
+    early, late = (
+        [*map(statistics.median, zip(*part, strict=True))]
+        for part in (samples[120:240], samples[480:])
+    )
     print("each half minute:", samples[::30])
-    heap, *handles = zip(*samples, strict=True)
-    # The allocator keeps or returns about 5 MB for minutes at a time, so peaks are compared.
-    assert max(heap[360:]) - max(heap[:360]) < 3e6
-    for counts in handles:
-        assert statistics.median(counts[480:]) <= statistics.median(counts[120:240]) + 1
+    assert late[0] - early[0] < 3e6
+    assert late[1] <= early[1] + 1
+    assert late[2] <= early[2] + 1
