@@ -19,6 +19,9 @@ from tests.support.waiting import wait_until
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(3600)]
 
 VECTOR = np.linspace(0, 1, 768, dtype=np.float32)
+# Left to itself glibc keeps the 5 MB that a batch has freed at some times, and returns it at
+# others. That swing is larger than the leaks which these tests look for.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": 128 * 1024}
 
 
 class Sink(StandIn):
@@ -95,7 +98,7 @@ def test_a_million_rows_build_up_replay_and_drain_within_350_mb(daemons, sink):
 
 def test_ten_minutes_of_steady_load_leave_memory_and_open_files_flat(daemons, sink):
     """The keys repeat, since a mirror takes memory for each row that it has."""
-    daemon = daemons(sink, {"journal": {"roll_cycle": "minutely"}})
+    daemon = daemons(sink, {"journal": {"roll_cycle": "minutely"}}, env=STEADY_HEAP)
     client, samples, started = daemon.client(), [], time.monotonic()
     with ThreadPoolExecutor(8) as writers:
         for second in range(600):
@@ -113,3 +116,15 @@ def test_ten_minutes_of_steady_load_leave_memory_and_open_files_flat(daemons, si
     assert late[0] - early[0] < 3e6
     assert late[1] <= early[1] + 1
     assert late[2] <= early[2] + 1
+
+
+def test_a_collection_that_outgrows_its_mirror_takes_no_more_memory(daemons, sink):
+    """An automatic mirror ends at 100,000 rows."""
+    daemon, samples = daemons(sink, env=STEADY_HEAP), []
+    for first in range(0, 400_000, 20_000):
+        write_singly(daemon, range(first, first + 20_000))
+        daemon.wait_drained()
+        samples.append(daemon.rss_anon())
+    print("each 20,000 rows:", samples)
+    assert max(samples) <= 150e6
+    assert statistics.median(samples[15:]) - statistics.median(samples[10:15]) < 3e6

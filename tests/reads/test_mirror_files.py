@@ -142,3 +142,12 @@ def test_an_integer_of_any_length_is_kept(tmp_path):
     with store.changing():
         store.put([long])
     assert store.get(["a"]) == {"a": long}
+
+
+def test_lookups_of_every_length_share_a_few_compiled_statements(tmp_path, rows):
+    store, keys, compiled = opened(tmp_path), [*rows], []
+    # SQLite asks its authorizer only while it compiles a statement.
+    store._db.set_authorizer(lambda action, *_: compiled.append(action) or sqlite3.SQLITE_OK)
+    for count in range(len(keys) + 1):
+        assert len(store.slots_of(keys[:count])) == count
+    assert 0 < compiled.count(sqlite3.SQLITE_SELECT) <= 10

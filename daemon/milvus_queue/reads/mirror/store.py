@@ -172,8 +172,11 @@ class Store:
     # Reading
 
     def _where_in(self, select: str, column: str, values: Sequence[Any]) -> Iterator[Any]:
+        """Each list is padded to a power of two by repeating a value. The connection keeps a
+        compiled statement for each length that it meets, which would add up to megabytes."""
         for start in range(0, len(values), _AT_ONCE):
-            some = values[start : start + _AT_ONCE]
+            some = [*values[start : start + _AT_ONCE]]
+            some += some[:1] * (2 ** (len(some) - 1).bit_length() - len(some))
             marks = ",".join("?" * len(some))
             yield from self._db.execute(f"{select} WHERE {column} IN ({marks})", some).fetchall()
 
