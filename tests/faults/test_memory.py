@@ -25,7 +25,10 @@ STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": 128 * 1024}
 
 
 class Sink(StandIn):
-    """Counts the rows that it is sent, and keeps none."""
+    """Counts the rows that it is sent, and keeps none.
+
+    To the daemon someone has deleted them, so a late write to a delivered key is a conflict.
+    """
 
     received = 0
 
@@ -67,8 +70,10 @@ def write_singly(daemon, numbers):
 def test_a_million_rows_build_up_replay_and_drain_within_350_mb(daemons, sink):
     rows, warm_up = 1_000_000, 20_000
     daemon = daemons(sink)
-    write_singly(daemon, [0])
+    write_singly(daemon, [rows])  # a key that is not in the backlog
     daemon.wait_drained()
+    # With a mirror, the drain checks the whole backlog for conflicts, which takes memory too.
+    wait_until(lambda: daemon.logs("mirror copied"))
     sink.stop()
     write_singly(daemon, range(warm_up))
     empty = daemon.rss_anon()
@@ -88,8 +93,7 @@ def test_a_million_rows_build_up_replay_and_drain_within_350_mb(daemons, sink):
     replayed = sample_until(lambda: len(daemon.logs("ready")) == 2)
     assert daemon.status()["pending"] == rows
     sink.start()
-    drained = sample_until(lambda: sink.received > rows)
-    daemon.wait_drained()
+    drained = sample_until(lambda: not daemon.status()["pending"])
     print(f"{empty=:,} {built=:,} {replayed=:,} {drained=:,}")
     assert sink.received == rows + 1
     assert max(built, replayed, drained) <= 350e6
