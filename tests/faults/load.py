@@ -54,7 +54,8 @@ class Load:
             self._allowance.acquire()
             if self._stop.is_set():
                 return
-            hot, roll = f"hot-{seed}-{chance.randrange(20)}", chance.random()
+            # The hot keys drift, so that the outcome shows writes from every part of the run.
+            hot, roll = f"hot-{seed}-{step // 5 + chance.randrange(20)}", chance.random()
             if roll < 0.6:
                 # The second key is written once, so no later write can hide its loss.
                 rows = [memory(hot, rank=step), memory(f"once-{seed}-{step}")]

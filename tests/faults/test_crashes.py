@@ -51,6 +51,10 @@ class Trial:
     def rows(self):
         return self._ask_milvus(lambda milvus: milvus.rows("memories"))
 
+    def flush(self):
+        """Lite then replaces its log with data files."""
+        self._ask_milvus(lambda milvus: milvus.admin.flush("memories"))
+
     def _children(self):
         return [entry["pid"] for entry in self.daemon.logs("embedded Milvus Lite started")[-1:]]
 
@@ -81,8 +85,8 @@ class Trial:
             for number in range(crashes):
                 if self._embedded or number % 2 == 0:
                     self._await_delivery(load)
-                if self._embedded and number % 2:  # Lite then replaces its log with data files
-                    self._ask_milvus(lambda milvus: milvus.admin.flush("memories"))
+                if self._embedded and number % 2:
+                    self.flush()
                 load.run(chance.randrange(1, 120))
                 self.crash()
                 if number % 10 == 9 and not self._embedded:  # and once more, while it starts
@@ -122,6 +126,19 @@ def test_power_cuts_lose_nothing(disk, daemons, standin, cuts):
 @pytest.mark.parametrize("cuts", [1, pytest.param(20, marks=LONG)])
 def test_power_cuts_lose_nothing_from_the_embedded_milvus(disk, daemons, cuts):
     Trial(daemons, "embedded", disk).run(cuts)
+
+
+@ROOMY
+def test_a_power_cut_just_after_a_flush_brings_back_no_old_delete(disk, daemons):
+    trial = Trial(daemons, "embedded", disk)
+    client = trial.daemon.client()
+    client.wait(client.delete("memories", ids=["a"]))
+    client.wait(client.upsert("memories", memory("a")))
+    trial.flush()
+    trial.crash()
+    client = trial.daemon.start().client()
+    client.wait(client.update("memories", {"id": "a", "text": "new"}), timeout=60)
+    assert trial.rows() == [memory("a") | {"text": "new"}]
 
 
 @ROOMY

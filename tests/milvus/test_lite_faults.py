@@ -147,3 +147,22 @@ def test_the_embedded_milvus_rebuilds_an_index_that_a_crash_cut_short(daemons):
     with embedded(daemon.start()) as lite:
         lite.admin.load_collection("memories")
         assert lite.rows("memories") == [memory("a")]
+
+
+@pytest.mark.parametrize("left", ["wal_delta_*", "wal_data_*"])
+def test_a_log_that_a_crash_left_behind_a_flush_hides_no_newer_row(daemons, left):
+    daemon = daemons(port=True)
+    with embedded(daemon) as lite:
+        client, name = daemon.client(), lite.create("memories")
+        client.wait(client.upsert(name, memory("a", rank=1)))
+        client.wait(client.delete(name, ids=["a"]))
+        [log] = daemon.dir.glob(f"milvus/**/{left}")
+        stale = log.read_bytes()
+        client.wait(client.upsert(name, memory("a", rank=2)))
+        lite.admin.flush(name)
+    daemon.stop()
+    log.write_bytes(stale)
+    with embedded(daemon.start()) as lite:
+        client = daemon.client()
+        client.wait(client.update(name, {"id": "a", "text": "new"}), timeout=60)
+        assert lite.rows(name) == [memory("a", rank=2) | {"text": "new"}]

@@ -117,6 +117,22 @@ def _rebuilding(build_or_load: Callable[..., None]) -> Callable[..., None]:
     return load
 
 
+def _without_flushed_logs(recover: Callable[..., Any]) -> Callable[..., Any]:
+    """A crash can leave a log behind after its rows have been flushed to a data file.
+
+    Lite would replay it into memory, where reads by key and updates look first. Its old rows and
+    deletes would then hide the newer rows in the file.
+    """
+    from milvus_lite.storage.wal import _cleanup_old_wals
+
+    def recover_unflushed(data_dir: str, schema: Any, manifest: Any) -> Any:
+        if manifest.active_wal_number:
+            _cleanup_old_wals(f"{data_dir}/wal", manifest.active_wal_number - 1)
+        return recover(data_dir, schema, manifest)
+
+    return recover_unflushed
+
+
 def _serve(data: Path, path: Path) -> None:
     def end_with_parent() -> None:
         os.read(0, 1)  # returns when the daemon is gone, however it went
@@ -125,12 +141,14 @@ def _serve(data: Path, path: Path) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     from milvus_lite.adapter.grpc.server import run_server
     from milvus_lite.db import MilvusLite
+    from milvus_lite.engine import collection
     from milvus_lite.storage.segment import Segment
 
     # Two first calls at once would each open the collection, and one copy's writes would be lost.
     MilvusLite.get_collection = _one_at_a_time(MilvusLite.get_collection)
     Segment.build_or_load_index = _rebuilding(Segment.build_or_load_index)
     Segment.build_or_load_scalar_index = _rebuilding(Segment.build_or_load_scalar_index)
+    collection.execute_recovery = _without_flushed_logs(collection.execute_recovery)
     files = Files(data)
 
     def sync_first(event: str, arguments: tuple[Any, ...]) -> None:
